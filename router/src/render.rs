@@ -7,6 +7,7 @@ use anyhow::Context;
 use clap::{Args, Command, FromArgMatches};
 use jiff::civil::DateTime;
 use tengen_images::Images;
+use tengen_model::ModelFolder;
 use tengen_prompt::{Limit, PromptOptions, Prompter, Renderer, Sight};
 
 use crate::openai::chat_request;
@@ -41,7 +42,7 @@ pub struct RenderArgs {
 /// Reads an OpenAI chat request from stdin, and writes exactly its prompt to stdout.
 pub fn render(args: RenderArgs) -> anyhow::Result<()> {
     let folder = args.model_path.as_deref();
-    let model = folder.filter(|folder| folder.join("config.json").exists());
+    let model = folder.filter(|folder| ModelFolder(folder).has_config());
     let images = model.map(|model| anyhow::Ok(Images::load(model, &defaults()?)?)).transpose()?;
     let sight = match &images {
         Some(Some(images)) => Sight::Marker(images.marker()),

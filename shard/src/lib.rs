@@ -16,11 +16,12 @@ mod vision;
 mod weights;
 mod worker;
 
-use std::{env, fs, path::Path};
+use std::env;
 
 use anyhow::{Context, Result, ensure};
-use serde::de::DeserializeOwned;
+
 use serde_json::Value;
+use tengen_model::{ModelFolder, parse_json};
 
 pub use crate::{
     config::supported,
@@ -51,7 +52,7 @@ pub fn check(config_json: &str, world_size: usize, options: &ShardOptions) -> Re
 /// Loads the model and serves it until the process is stopped. The calling thread owns the device.
 pub fn run(args: ShardArgs) -> Result<()> {
     let ShardArgs { rank, world_size, options, .. } = &args;
-    let json = read_json(&args.model_path.join("config.json"))?;
+    let json = ModelFolder(&args.model_path).config()?;
     let on_gpu = options.device.gpus()? > 0;
     let config = accept(&json, *world_size, options, on_gpu)?;
     let split = Split::new(&config, *rank, *world_size)?;
@@ -83,13 +84,4 @@ fn limit_candle_threads(threads: usize) {
         // SAFETY: no other thread reads the environment yet.
         unsafe { env::set_var(name, threads.to_string()) };
     }
-}
-
-fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    parse_json(&text).with_context(|| format!("{} is not valid", path.display()))
-}
-
-fn parse_json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
 }

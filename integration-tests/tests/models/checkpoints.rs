@@ -56,6 +56,16 @@ fn each_detail_of_a_tiny_checkpoint_shows_in_its_logprobs() {
 }
 
 #[test]
+fn a_single_file_of_weights_wins_over_any_index_beside_it() {
+    let stale = json!({"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}).to_string();
+    for index in [stale.as_str(), "{"] {
+        let copy = copy_model(fixture("tiny-llama"));
+        fs::write(copy.path().join("model.safetensors.index.json"), index).unwrap();
+        assert!(error_of(copy.path(), &[]) < TEXT_TOLERANCE);
+    }
+}
+
+#[test]
 fn rope_flags_stand_for_the_configs_scaling() {
     let unscaled = with_field("tiny-qwen3", "rope_parameters", json!({"rope_theta": 1e6}));
     assert!(error_of(unscaled.path(), &["--rope-factor", "3"]) < TEXT_TOLERANCE);

@@ -2,7 +2,6 @@
 //! `models--ORG--NAME/{blobs/HASH, snapshots/COMMIT/FILE, refs/REVISION, .no_exist/COMMIT/FILE}`.
 
 use std::{
-    env,
     fs::{self, File, Permissions, TryLockError},
     io::{self, ErrorKind, Write},
     os::unix::fs::{PermissionsExt, symlink},
@@ -11,18 +10,14 @@ use std::{
 
 use anyhow::{Context, anyhow};
 
-use super::{Snapshot, remote::RemoteFile};
+use super::{
+    locations::{hub_home, variable},
+    remote::RemoteFile,
+};
 
-/// `HF_HOME`, or its default.
-pub fn hub_home() -> Option<PathBuf> {
-    let caches = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-    variable("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
-}
-
-/// A path from the environment, where no shell may have been to expand `~`.
-pub fn variable(name: &str) -> Option<PathBuf> {
-    let path = PathBuf::from(env::var_os(name).filter(|value| !value.is_empty())?);
-    Some(path.strip_prefix("~").ok().and_then(|rest| Some(env::home_dir()?.join(rest))).unwrap_or(path))
+pub struct Snapshot {
+    pub folder: PathBuf,
+    pub commit: String,
 }
 
 pub struct Repository {

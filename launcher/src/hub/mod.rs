@@ -2,39 +2,22 @@
 
 mod blob;
 mod cache;
+mod locations;
 mod progress;
 mod remote;
 
-use std::{
-    env, fs,
-    path::{Path, PathBuf},
-    sync::Mutex,
-    thread,
-    time::Instant,
-};
+use std::{env, path::Path, sync::Mutex, thread, time::Instant};
 
 use anyhow::{Context, anyhow, ensure};
+use tengen_model::{ConfigCheck, ModelFolder, SMALL_FILES, WEIGHTS, stays_inside};
 
 pub use self::remote::TOKEN_VARIABLES;
 use self::{
-    cache::Repository,
+    cache::{Repository, Snapshot},
     progress::Progress,
     remote::{Patience, Remote, RemoteFile},
 };
-use crate::model::{self, CONFIG, ConfigCheck, TOKENIZER, WEIGHTS_INDEX};
 
-const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-const TEMPLATES: [&str; 2] = ["chat_template.jinja", "chat_template.json"];
-const PROCESSORS: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
-const OTHER_FILES: [&str; 7] = [
-    TOKENIZER,
-    TOKENIZER_CONFIG,
-    WEIGHTS_INDEX,
-    "generation_config.json",
-    "special_tokens_map.json",
-    "additional_chat_templates/tool_use.jinja",
-    "template",
-];
 const PARALLEL_REQUESTS: usize = 6;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -47,6 +30,13 @@ pub enum Wanted {
     Latest,
 }
 
+impl Wanted {
+    /// Says what a folder lacks, if anything.
+    pub fn require(self, folder: &Path, check: ConfigCheck<'_>) -> anyhow::Result<()> {
+        ModelFolder(folder).require(self != Self::NoWeights, check, &tengen_shard::supported())
+    }
+}
+
 pub struct Request<'a> {
     pub id: &'a str,
     pub revision: &'a str,
@@ -54,17 +44,12 @@ pub struct Request<'a> {
     pub check: ConfigCheck<'a>,
 }
 
-pub struct Snapshot {
-    pub folder: PathBuf,
-    pub commit: String,
-}
-
 pub fn fetch(request: &Request<'_>, cache: Option<&Path>) -> anyhow::Result<Snapshot> {
     let &Request { id, revision, wanted, check } = request;
-    ensure!(model::stays_inside(revision), "--revision {revision:?} is not a branch, a tag or a commit");
+    ensure!(stays_inside(revision), "--revision {revision:?} is not a branch, a tag or a commit");
     let repository = Repository::locate(cache, id)?;
     let cached = repository.snapshot_of(revision);
-    let checked = |snapshot: Snapshot| model::require(&snapshot.folder, wanted, check).map(|()| snapshot);
+    let checked = |snapshot: Snapshot| wanted.require(&snapshot.folder, check).map(|()| snapshot);
     if is_offline() {
         let cache = repository.cache().display();
         let absent =
@@ -73,14 +58,15 @@ pub fn fetch(request: &Request<'_>, cache: Option<&Path>) -> anyhow::Result<Snap
             .context("HF_HUB_OFFLINE is set, and the cached copy will not do");
     }
 
-    let is_usable = |cached: &Snapshot| model::require(&cached.folder, wanted, &|_| Ok(())).is_ok();
+    let is_usable = |cached: &Snapshot| wanted.require(&cached.folder, &|_| Ok(())).is_ok();
     let Some(cached) = cached.filter(is_usable) else {
         return download(request, &repository, Patience::Full);
     };
     let cached = checked(cached)?;
+    let lacks = |file: &str| repository.is_known_absent(&cached.commit, file);
     let updated = match wanted {
         Wanted::Latest => download(request, &repository, Patience::Full),
-        _ if is_whole(&repository, &cached) => return Ok(cached),
+        _ if ModelFolder(&cached.folder).is_complete(lacks) => return Ok(cached),
         _ => download(&Request { revision: &cached.commit, ..*request }, &repository, Patience::Brief),
     };
     updated.or_else(|error| {
@@ -92,21 +78,6 @@ pub fn fetch(request: &Request<'_>, cache: Option<&Path>) -> anyhow::Result<Snap
 fn is_offline() -> bool {
     let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str());
     ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].iter().any(|name| env::var(name).is_ok_and(is_on))
-}
-
-/// Other programs cache only the files that they read. Without its template, a model would still
-/// start, and give worse answers.
-fn is_whole(repository: &Repository, snapshot: &Snapshot) -> bool {
-    let is_settled = |files: &[&str]| {
-        files.iter().any(|file| snapshot.folder.join(file).exists())
-            || files.iter().all(|file| repository.is_known_absent(&snapshot.commit, file))
-    };
-    let has_key = |file: &str, key: &str| {
-        fs::read_to_string(snapshot.folder.join(file)).is_ok_and(|json| json.contains(&format!("\"{key}\"")))
-    };
-    is_settled(&[TOKENIZER_CONFIG])
-        && (is_settled(&TEMPLATES) || has_key(TOKENIZER_CONFIG, "chat_template"))
-        && (is_settled(&PROCESSORS) || !has_key(CONFIG, "vision_config"))
 }
 
 /// The config comes first, since it may rule the model out. The revision is recorded last, so that
@@ -127,15 +98,19 @@ fn download(request: &Request<'_>, repository: &Repository, patience: Patience) 
     };
 
     store(&config)?;
-    (request.check)(&fs::read_to_string(snapshot.folder.join(CONFIG))?)?;
-    let small_files = [&OTHER_FILES[..], &TEMPLATES, &PROCESSORS].concat();
-    in_parallel(&small_files, |name| take(name))?;
-    model::require(&snapshot.folder, Wanted::NoWeights, &|_| Ok(()))?;
+    let folder = ModelFolder(&snapshot.folder);
+    (request.check)(&folder.config_text()?)?;
+    in_parallel(&SMALL_FILES, |name| take(name))?;
+    Wanted::NoWeights.require(&snapshot.folder, &|_| Ok(()))?;
 
     if request.wanted != Wanted::NoWeights {
-        let names = Vec::from_iter(model::weight_files(&snapshot.folder)?);
+        let names = Vec::from_iter(folder.weight_names()?);
         in_parallel(&names, |name| take(name))?;
-        model::require(&snapshot.folder, request.wanted, &|_| Ok(()))?;
+        // An index may be left over from before the weights became one file.
+        if names != [WEIGHTS] && folder.require_weights("").is_err() {
+            take(WEIGHTS)?;
+        }
+        request.wanted.require(&snapshot.folder, &|_| Ok(()))?;
     }
     repository.record(request.revision, &snapshot.commit)?;
     progress.finish(started.elapsed());

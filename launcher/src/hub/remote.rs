@@ -9,9 +9,9 @@ use reqwest::{
     header::{self, HeaderName},
     redirect::Policy,
 };
+use tengen_model::CONFIG;
 
-use super::cache;
-use crate::model::CONFIG;
+use super::locations;
 
 pub const TOKEN_VARIABLES: [&str; 3] = ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN"];
 
@@ -216,7 +216,8 @@ fn setting(name: &str) -> Option<String> {
 /// From a variable, or from where `hf auth login` saves it.
 fn token() -> Option<String> {
     TOKEN_VARIABLES.into_iter().find_map(setting).or_else(|| {
-        let file = cache::variable("HF_TOKEN_PATH").or_else(|| Some(cache::hub_home()?.join("token")))?;
+        let file =
+            locations::variable("HF_TOKEN_PATH").or_else(|| Some(locations::hub_home()?.join("token")))?;
         Some(fs::read_to_string(file).ok()?.trim().to_owned()).filter(|token| !token.is_empty())
     })
 }

@@ -79,7 +79,7 @@ impl Scratch {
         for (folder, wants_weights) in [(model, false), (weights, true)] {
             for entry in fs::read_dir(path::absolute(folder)?)? {
                 let entry = entry?;
-                if entry.file_name().to_string_lossy().contains(".safetensors") == wants_weights {
+                if tengen_model::is_weights_file(&entry.file_name().to_string_lossy()) == wants_weights {
                     symlink(entry.path(), overlay.join(entry.file_name()))?;
                 }
             }

@@ -60,14 +60,5 @@ pub struct ImageFailure {
 
 /// A model file that does not describe a usable image processor.
 #[derive(Debug, Error)]
-#[error("{file}: {problem}")]
-pub struct SetupError {
-    file: &'static str,
-    problem: String,
-}
-
-impl SetupError {
-    pub(crate) fn new(file: &'static str, problem: impl Display) -> Self {
-        Self { file, problem: problem.to_string() }
-    }
-}
+#[error(transparent)]
+pub struct SetupError(pub(crate) tengen_model::FileError);

@@ -4,6 +4,7 @@ use std::{path::Path, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::{TryStreamExt, stream::FuturesUnordered};
+use tengen_model::ModelFolder;
 use tengen_proto::ImageChunk;
 use tokio::{
     sync::{Mutex, Semaphore},
@@ -59,7 +60,9 @@ struct Shared {
 impl Images {
     /// Reads the processor files in a model's folder. A text-only model gives `None`.
     pub fn load(model: &Path, options: &ImageOptions) -> Result<Option<Self>, SetupError> {
-        let Some(processor) = Processor::load(model)? else { return Ok(None) };
+        let Some(processor) = Processor::load(ModelFolder(model)).map_err(SetupError)? else {
+            return Ok(None);
+        };
         let one_request = processor.most_bytes().saturating_mul(options.max_images);
         let memory = MEMORY_BYTES.max(one_request.saturating_add(options.max_image_fetch_size));
         Ok(Some(Self(Arc::new(Shared {

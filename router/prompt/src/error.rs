@@ -28,17 +28,3 @@ impl Error {
         Self::Invalid { path: path.to_string(), reason: reason.into() }
     }
 }
-
-/// A tokenizer or template file that cannot be used.
-#[derive(Debug, thiserror::Error)]
-#[error("{file}: {reason}")]
-pub struct LoadError {
-    file: String,
-    reason: String,
-}
-
-impl LoadError {
-    pub(crate) fn new(file: &std::path::Path, reason: impl ToString) -> Self {
-        Self { file: file.display().to_string(), reason: reason.to_string() }
-    }
-}

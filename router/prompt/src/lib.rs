@@ -16,7 +16,7 @@ mod markdown;
 mod options;
 mod prompter;
 mod renderer;
-mod sources;
+
 mod template;
 mod text;
 mod tokens;
@@ -25,8 +25,9 @@ mod truncate;
 mod wire;
 
 pub use conversation::{Chunk, Content, Conversation, Detail, Dialect, Image, Message, Role, ToolCall};
-pub use error::{Error, LoadError};
+pub use error::Error;
 pub use options::{MergeMessages, PromptOptions, SystemPlacement};
 pub use prompter::{ImageSlot, Limit, Prompt, Prompter};
 pub use renderer::{Capabilities, Renderer, Sight};
+pub use tengen_model::FileError as LoadError;
 pub use wire::messages_from_json;

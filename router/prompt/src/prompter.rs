@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use tengen_model::ModelFolder;
 use tokenizers::Tokenizer;
 
 use crate::renderer::warn_about;
@@ -63,12 +64,10 @@ impl Prompter {
 
     /// Reads only the tokenizer from the folder.
     pub fn with_renderer(folder: &Path, renderer: Renderer) -> Result<Self, LoadError> {
-        let file = folder.join("tokenizer.json");
-        let encoder = Tokenizer::from_file(&file)
-            .and_then(Encoder::new)
-            .map_err(|error| LoadError::new(&file, error))?;
+        let folder = ModelFolder(folder);
+        let encoder = Encoder::new(folder.tokenizer()?).map_err(|error| folder.bad_tokenizer(error))?;
         let find = |marker| {
-            let missing = || LoadError::new(&file, format!("has no image token {marker}"));
+            let missing = || folder.bad_tokenizer(format!("has no image token {marker}"));
             encoder.tokenizer().token_to_id(marker).ok_or_else(missing)
         };
         let image_token = renderer.image_marker().map(find).transpose()?;

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use jiff::civil::DateTime;
 use serde_json::{Map, Value};
+use tengen_model::{ChatTemplates, ModelFolder, TemplateSource};
 
 use crate::draft::{Draft, Turn};
 use crate::layout::Layout;
-use crate::sources::{Source, Sources};
+
 use crate::template::{Context, Template};
 use crate::text::Text;
 use crate::{
@@ -75,8 +76,9 @@ impl Renderer {
             Sight::Marker(marker) => Some(marker.to_owned()),
             Sight::TextOnly | Sight::Unknown => None,
         };
-        let Sources { default, tool_use, of_processor, mut named_tokens } =
-            Sources::find(folder, options, image_marker.is_some())?;
+        let (template, config) = (options.chat_template.as_deref(), options.tokenizer_config_path.as_deref());
+        let ChatTemplates { default, tool_use, of_processor, mut named_tokens } =
+            ChatTemplates::find(folder.map(ModelFolder), template, config, image_marker.is_some())?;
         named_tokens.extend(tokens.iter().map(|&(name, token)| (name.to_owned(), token.into())));
         let borrowed = of_processor || default.is_none();
         let default = default.unwrap_or_else(|| {
@@ -84,12 +86,12 @@ impl Renderer {
                 "The model has no chat template, so chats become a plain Q:/A: transcript. \
                  Give one with --chat-template FILE."
             );
-            Source {
+            TemplateSource {
                 text: include_str!("template/transcript.jinja").into(),
                 file: "built-in template".into(),
             }
         });
-        let compile = |Source { text, file }: Source| {
+        let compile = |TemplateSource { text, file }: TemplateSource| {
             if text.trim().is_empty() {
                 return Err(LoadError::new(&file, "the chat template is empty"));
             }

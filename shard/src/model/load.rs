@@ -258,9 +258,10 @@ mod tests {
 
     fn first_unused(model: &str, edit: impl Fn(&mut Value)) -> Option<String> {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../integration-tests/fixtures").join(model);
-        let mut json: Value = crate::read_json(&folder.join("config.json")).unwrap();
+        let mut json: Value = tengen_model::ModelFolder(&folder).config().unwrap();
         edit(&mut json);
-        let (checkpoint, ops) = (Checkpoint::open(&folder).unwrap(), Tuned::new(1));
+        let (checkpoint, ops) =
+            (Checkpoint::open(tengen_model::ModelFolder(&folder).weights().unwrap()).unwrap(), Tuned::new(1));
         let loader = Loader { checkpoint: &checkpoint, ops: &ops, element: None };
         let split = Split { rank: 0, world_size: 2 };
         Decoder::load(&loader, config::tests::parse(json), split, Quantization::None).unwrap();

@@ -12,9 +12,9 @@ const HIDDEN: usize = 64;
 /// tiny-llava-llama: tiles of 56 pixels and 7 x 7 patches, through two of its three layers.
 fn load() -> (Compute, Vision) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../integration-tests/fixtures/tiny-llava-llama");
-    let config =
-        VisionConfig::parse(&crate::read_json(&folder.join("config.json")).unwrap()).unwrap().unwrap();
-    let (checkpoint, ops) = (Checkpoint::open(&folder).unwrap(), Tuned::new(1));
+    let config = VisionConfig::parse(&tengen_model::ModelFolder(&folder).config().unwrap()).unwrap().unwrap();
+    let (checkpoint, ops) =
+        (Checkpoint::open(tengen_model::ModelFolder(&folder).weights().unwrap()).unwrap(), Tuned::new(1));
     let loader = Loader { checkpoint: &checkpoint, ops: &ops, element: None };
     let vision = Vision::load(&loader, config, HIDDEN, Split { rank: 0, world_size: 1 }).unwrap();
     (Compute { ops: Box::new(ops), collective: Collective::new(0, 1, &Device::Cpu).unwrap() }, vision)

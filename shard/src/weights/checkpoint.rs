@@ -1,9 +1,9 @@
-//! Finds tensors in a folder's safetensors files, from their headers alone.
+//! Finds tensors in safetensors files, from their headers alone.
 
 use std::{
     cell::Cell,
-    collections::{BTreeSet, HashMap},
-    fs::{self, File},
+    collections::HashMap,
+    fs::File,
     io::Read,
     path::{Path, PathBuf},
     rc::Rc,
@@ -11,13 +11,11 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use safetensors::{Dtype, tensor::Metadata};
-use serde::Deserialize;
+
 use tengen_kernels::Element;
 
 use super::Slice;
 
-const INDEX: &str = "model.safetensors.index.json";
-const SINGLE: &str = "model.safetensors";
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
@@ -33,15 +31,10 @@ struct Stored {
     used: Cell<bool>,
 }
 
-#[derive(Deserialize)]
-struct Index {
-    weight_map: HashMap<String, PathBuf>,
-}
-
 impl Checkpoint {
-    pub fn open(folder: &Path) -> Result<Self> {
+    pub fn open(files: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
         let mut checkpoint = Self { tensors: HashMap::new() };
-        for path in weight_files(folder)? {
+        for path in files {
             checkpoint.add(&path).with_context(|| format!("cannot read {}", path.display()))?;
         }
         Ok(checkpoint)
@@ -110,22 +103,4 @@ impl Checkpoint {
         };
         Ok(Slice { file: &stored.file, offset: stored.offset, element, rows, columns, stride: columns })
     }
-}
-
-/// In transformers' order of preference.
-fn weight_files(folder: &Path) -> Result<BTreeSet<PathBuf>> {
-    let (single, index) = (folder.join(SINGLE), folder.join(INDEX));
-    if single.exists() {
-        return Ok([single].into());
-    }
-    if index.exists() {
-        let index: Index = crate::read_json(&index)?;
-        return Ok(index.weight_map.into_values().map(|name| folder.join(name)).collect());
-    }
-    let entries = fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()))?;
-    let paths = entries.flatten().map(|entry| entry.path());
-    let found: BTreeSet<_> =
-        paths.filter(|path| path.extension().is_some_and(|end| end == "safetensors")).collect();
-    ensure!(!found.is_empty(), "{} has no safetensors weights ({})", folder.display(), crate::supported());
-    Ok(found)
 }

@@ -12,6 +12,7 @@ use std::{
 use anyhow::{Result, ensure};
 use candle_core::DType;
 use tengen_kernels::{Element, Isa};
+use tengen_model::ModelFolder;
 use tengen_proto::{
     BLOCK_TOKENS, Encode, Encoded, InfoResponse, StepRequest, StepResponse, WarmupRequest, WarmupResponse,
     step_request::Work, step_response::Done,
@@ -20,7 +21,7 @@ use tengen_proto::{
 use self::validate::Limits;
 use crate::{
     collective::Collective,
-    config::Config,
+    config::{Config, supported},
     device::Precision,
     memory::{Bytes, Memory},
     model::{Batch, Compute, Decoder},
@@ -86,7 +87,9 @@ impl Worker {
         threads: usize,
     ) -> Result<Self> {
         let (started, options) = (Instant::now(), &args.options);
-        let checkpoint = Checkpoint::open(&args.model_path)?;
+        let (files, folder) = (ModelFolder(&args.model_path).weights()?, args.model_path.display());
+        ensure!(!files.is_empty(), "{folder} has no safetensors weights ({})", supported());
+        let checkpoint = Checkpoint::open(files)?;
         let (device, dtype) =
             options.device.open(split.rank, config.stored.map_or(DType::BF16, DType::from))?;
         if let Some(free) = options.device.free_memory(&device)? {

@@ -5,16 +5,14 @@
 use std::borrow::Cow;
 
 use image::RgbImage;
+use tengen_model::{FileError, ProcessorFiles};
 use tengen_proto::{FeatureLayout, ImageChunk};
 
 use super::{
     Tiles,
-    files::{Files, Size},
+    settings::{Size, length},
 };
-use crate::{
-    SetupError,
-    resample::{Filter, resize},
-};
+use crate::resample::{Filter, resize};
 
 pub const MEAN: [f64; 3] = [0.5; 3];
 pub const DEVIATION: [f64; 3] = [0.5; 3];
@@ -42,7 +40,7 @@ enum FirstResize {
 }
 
 impl Idefics {
-    pub fn new(files: &Files) -> Result<Self, SetupError> {
+    pub fn new(files: &ProcessorFiles) -> Result<Self, FileError> {
         let tile = files.setting::<Size>("max_image_size")?.map_or(DEFAULT_TILE, |size| size.sides().0);
         let first_resize = match files.setting("size")? {
             _ if files.setting("do_resize")? == Some(false) => FirstResize::Skipped,
@@ -51,8 +49,8 @@ impl Idefics {
             Some(size) => FirstResize::Exact { width: size.sides().1, height: size.sides().0 },
         };
         // The processor's own `image_seq_len` is either this number or wrong, and older files omit it.
-        let patches = tile / files.length("vision_config.patch_size", 32)?;
-        let shuffle = files.length("scale_factor", 2)?;
+        let patches = tile / length(files, "vision_config.patch_size", 32)?;
+        let shuffle = length(files, "scale_factor", 2)?;
         if patches == 0 || !patches.is_multiple_of(shuffle) {
             return Err(files.invalid(format!(
                 "max_image_size {tile} is {patches} patches, which scale_factor {shuffle} does not divide"

@@ -5,16 +5,14 @@
 use std::cmp::Reverse;
 
 use image::{RgbImage, imageops};
+use tengen_model::{FileError, ProcessorFiles};
 use tengen_proto::FeatureLayout;
 
 use super::{
     Tiles,
-    files::{Files, Size},
+    settings::{Size, length},
 };
-use crate::{
-    SetupError,
-    resample::{Filter, resize},
-};
+use crate::resample::{Filter, resize};
 
 pub const MEAN: [f64; 3] = [0.48145466, 0.4578275, 0.40821073];
 pub const DEVIATION: [f64; 3] = [0.26862954, 0.26130258, 0.27577711];
@@ -31,15 +29,15 @@ pub struct Llava {
 }
 
 impl Llava {
-    pub fn new(files: &Files) -> Result<Self, SetupError> {
+    pub fn new(files: &ProcessorFiles) -> Result<Self, FileError> {
         // Older processor files have no patch size, so the encoder's own config decides.
-        let (default_tile, default_patch) = match files.config::<serde_json::Value>("vision_config")? {
+        let (default_tile, default_patch) = match files.config::<serde::de::IgnoredAny>("vision_config")? {
             None => (336, 14),
             Some(tower) if tower["model_type"] == "siglip_vision_model" => (224, 16),
             Some(_) => (224, 32),
         };
-        let tile = files.length("vision_config.image_size", default_tile)?;
-        let side = (tile / files.length("vision_config.patch_size", default_patch)?) as usize;
+        let tile = length(files, "vision_config.image_size", default_tile)?;
+        let side = (tile / length(files, "vision_config.patch_size", default_patch)?) as usize;
         for name in ["size", "crop_size"] {
             if files.setting::<Size>(name)?.is_some_and(|size| size.sides() != (tile, tile)) {
                 return Err(files.invalid(format!("{name} must be the vision encoder's image_size, {tile}")));

@@ -1,16 +1,15 @@
 //! Does what a model's processor does in transformers: tiles a picture, and writes its placeholders.
 
-mod files;
 mod idefics;
 mod llava;
-
-use std::path::Path;
+mod settings;
 
 use image::RgbImage;
+use tengen_model::{FileError, ModelFolder};
 use tengen_proto::{FeatureLayout, ImageChunk};
 
-use self::{files::Files, idefics::Idefics, llava::Llava};
-use crate::{Detail, SetupError};
+use self::{idefics::Idefics, llava::Llava};
+use crate::Detail;
 
 pub struct Processor {
     pub marker: String,
@@ -59,20 +58,19 @@ impl Tiles {
 }
 
 impl Processor {
-    pub fn load(model: &Path) -> Result<Option<Self>, SetupError> {
-        let config = files::read_config(model)?;
-        let is_llava = match config["model_type"].as_str() {
+    pub fn load(model: ModelFolder) -> Result<Option<Self>, FileError> {
+        let is_llava = match model.model_type()?.as_deref() {
             Some("idefics3" | "smolvlm") => false,
             Some("llava_next") => true,
             _ => return Ok(None),
         };
-        let files = Files::read(model, config)?;
+        let files = model.processor()?;
         let (family, mean, deviation) = if is_llava {
             (Family::Llava(Llava::new(&files)?), llava::MEAN, llava::DEVIATION)
         } else {
             (Family::Idefics(Idefics::new(&files)?), idefics::MEAN, idefics::DEVIATION)
         };
-        let (scale, shift) = files.normalization(mean, deviation)?;
+        let (scale, shift) = settings::normalization(&files, mean, deviation)?;
         Ok(Some(Self { marker: files.token("image_token", "<image>"), family, scale, shift }))
     }
 

@@ -1,0 +1,54 @@
+//! Says which files are worth fetching, and which a folder lacks.
+
+use anyhow::{bail, ensure};
+
+use crate::folder::*;
+use crate::weights::WEIGHTS_INDEX;
+
+/// All that may be read, besides the config and the weights.
+pub const SMALL_FILES: [&str; 11] = [
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    WEIGHTS_INDEX,
+    GENERATION_CONFIG,
+    SPECIAL_TOKENS,
+    TOOL_USE_TEMPLATE,
+    "template",
+    TEMPLATE,
+    TEMPLATE_JSON,
+    PREPROCESSOR,
+    PROCESSOR,
+];
+
+/// Refuses a model from the text of its `config.json`.
+pub type ConfigCheck<'a> = &'a (dyn Fn(&str) -> anyhow::Result<()> + Sync);
+
+impl ModelFolder<'_> {
+    /// Says what the folder lacks, if anything. `supported` tells the user what would do instead.
+    pub fn require(self, weights: bool, check: ConfigCheck<'_>, supported: &str) -> anyhow::Result<()> {
+        if self.has_config() {
+            check(&self.config_text()?)?;
+        } else if self.has("adapter_config.json") {
+            bail!("it is an adapter: merge it into its base model, and serve that");
+        } else if weights {
+            bail!("it has no {CONFIG}, so it is not in transformers' format ({supported})");
+        }
+        ensure!(
+            self.has(TOKENIZER),
+            "it has no {TOKENIZER}; load its tokenizer in transformers and call save_pretrained to make one ({supported})"
+        );
+        if weights { self.require_weights(supported) } else { Ok(()) }
+    }
+
+    /// Whether it has the optional files that change answers, or the model `lacks` them at its source.
+    /// Other programs cache only the files that they read, and a model still starts without its template.
+    pub fn is_complete(self, lacks: impl Fn(&str) -> bool) -> bool {
+        let settled =
+            |files: &[&str]| files.iter().any(|file| self.has(file)) || files.iter().all(|file| lacks(file));
+        let has_key =
+            |file, key: &str| self.text(file).is_ok_and(|json| json.contains(&format!("\"{key}\"")));
+        settled(&[TOKENIZER_CONFIG])
+            && (settled(&[TEMPLATE, TEMPLATE_JSON]) || has_key(TOKENIZER_CONFIG, "chat_template"))
+            && (settled(&[PREPROCESSOR, PROCESSOR]) || !has_key(CONFIG, "vision_config"))
+    }
+}

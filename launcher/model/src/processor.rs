@@ -1,0 +1,80 @@
+//! Looks up an image processor's settings, in whichever file the model keeps them.
+
+use std::fmt::Display;
+
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use crate::folder::*;
+
+pub struct ProcessorFiles {
+    config: Value,
+    processor: Value,
+    tokenizer: Value,
+    /// The image processor's settings, and the file that they came from.
+    settings: Value,
+    settings_file: &'static str,
+}
+
+impl ModelFolder<'_> {
+    /// The `model_type` in the config, if there is one.
+    pub fn model_type(self) -> Result<Option<String>, FileError> {
+        Ok(self.settings(CONFIG)?["model_type"].as_str().map(String::from))
+    }
+
+    /// Fails unless the model has image settings.
+    pub fn processor(self) -> Result<ProcessorFiles, FileError> {
+        let (config, processor) = (self.settings(CONFIG)?, self.settings(PROCESSOR)?);
+        // transformers 5 nests the settings in the processor's file; before, they had their own.
+        let (settings, settings_file) = match &processor["image_processor"] {
+            Value::Null => (self.settings(PREPROCESSOR)?, PREPROCESSOR),
+            nested => (nested.clone(), PROCESSOR),
+        };
+        if !settings.is_object() {
+            return Err(FileError::new(
+                settings_file,
+                "a vision model needs its image settings in this file",
+            ));
+        }
+        Ok(ProcessorFiles {
+            config,
+            processor,
+            tokenizer: self.settings(TOKENIZER_CONFIG)?,
+            settings,
+            settings_file,
+        })
+    }
+
+    /// A missing file reads as null, where every setting is omitted.
+    fn settings(self, file: &str) -> Result<Value, FileError> {
+        let text = read_if_there(&self.join(file)).map_err(|error| FileError::new(file, error))?;
+        parse_json(text.as_deref().unwrap_or("null")).map_err(|error| FileError::new(file, error))
+    }
+}
+
+impl ProcessorFiles {
+    /// A setting of the image processor.
+    pub fn setting<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, FileError> {
+        field(self.settings_file, name, &self.settings[name])
+    }
+
+    /// A field of config.json, by a path such as `vision_config.patch_size`.
+    pub fn config<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, FileError> {
+        field(CONFIG, path, path.split('.').fold(&self.config, |value, name| &value[name]))
+    }
+
+    /// The text of a special token.
+    pub fn token(&self, name: &str, default: &str) -> String {
+        let places = [&self.tokenizer["extra_special_tokens"], &self.tokenizer, &self.processor];
+        places.iter().find_map(|place| token_text(&place[name])).unwrap_or(default).into()
+    }
+
+    /// Blames the file that the settings came from.
+    pub fn invalid(&self, problem: impl Display) -> FileError {
+        FileError::new(self.settings_file, problem)
+    }
+}
+
+fn field<T: DeserializeOwned>(file: &str, name: &str, value: &Value) -> Result<Option<T>, FileError> {
+    Option::deserialize(value).map_err(|error| FileError::new(file, format!("{name}: {error}")))
+}

@@ -1,0 +1,77 @@
+//! Lists the files that hold a model's weights.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail};
+use serde::Deserialize;
+
+use crate::folder::{FileError, ModelFolder, parse_json};
+
+/// All the weights in one file. As in transformers, it wins over an index.
+pub const WEIGHTS: &str = "model.safetensors";
+pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: HashMap<String, String>,
+}
+
+pub struct WeightsOnDisk {
+    pub bytes: u64,
+    pub modified: Option<SystemTime>,
+}
+
+impl ModelFolder<'_> {
+    /// The files that should hold the weights, whether or not they are there.
+    pub fn weight_names(self) -> Result<BTreeSet<String>> {
+        if self.has(WEIGHTS) || !self.has(WEIGHTS_INDEX) {
+            return Ok([WEIGHTS.into()].into());
+        }
+        let index: Index = parse_json(&self.text(WEIGHTS_INDEX)?).context(WEIGHTS_INDEX)?;
+        if let Some(file) = index.weight_map.values().filter(|file| !stays_inside(file)).min() {
+            bail!("{WEIGHTS_INDEX} names {file:?}, which is outside the model's folder");
+        }
+        Ok(index.weight_map.into_values().collect())
+    }
+
+    /// Names the first file of weights that is missing. `supported` tells the user what would do instead.
+    pub fn require_weights(self, supported: &str) -> Result<()> {
+        match self.weight_names()?.iter().find(|file| !self.has(file)) {
+            None => Ok(()),
+            Some(file) if file == WEIGHTS => bail!(
+                "it has no {WEIGHTS}; convert .bin or .pt weights with transformers' save_pretrained ({supported})"
+            ),
+            Some(file) => bail!("it has no {file}, which {WEIGHTS_INDEX} names"),
+        }
+    }
+
+    /// The files to load. With neither standard name, which the launcher refuses, a shard that is started
+    /// by hand takes every safetensors file.
+    pub fn weights(self) -> Result<BTreeSet<PathBuf>> {
+        if self.has(WEIGHTS) || self.has(WEIGHTS_INDEX) {
+            return Ok(self.weight_names()?.iter().map(|name| self.join(name)).collect());
+        }
+        let entries = fs::read_dir(self.0).map_err(|error| FileError::unreadable(self.0, error))?;
+        let paths = entries.flatten().map(|entry| entry.path());
+        Ok(paths.filter(|path| path.extension().is_some_and(|end| end == "safetensors")).collect())
+    }
+
+    pub fn weights_on_disk(self) -> Result<WeightsOnDisk> {
+        let files: Vec<_> = self.weights()?.iter().flat_map(fs::metadata).collect();
+        let modified = files.iter().flat_map(fs::Metadata::modified).max();
+        Ok(WeightsOnDisk { bytes: files.iter().map(fs::Metadata::len).sum(), modified })
+    }
+}
+
+/// Whether a file of this name holds weights, or their index.
+pub fn is_weights_file(name: &str) -> bool {
+    name.contains(".safetensors")
+}
+
+/// Whether a name from elsewhere, joined to a folder, is a path inside it.
+pub fn stays_inside(name: &str) -> bool {
+    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
