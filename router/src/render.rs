@@ -8,7 +8,7 @@ use clap::{Args, Command, FromArgMatches};
 use jiff::civil::DateTime;
 use tengen_images::Images;
 use tengen_model::ModelFolder;
-use tengen_prompt::{Limit, PromptOptions, Prompter, Renderer, Sight};
+use tengen_prompt::{Limit, PromptOptions, Prompter, Renderer, VisionSupport};
 
 use crate::openai::chat_request;
 use crate::{json, pipeline};
@@ -44,14 +44,14 @@ pub fn render(args: RenderArgs) -> anyhow::Result<()> {
     let folder = args.model_path.as_deref();
     let model = folder.filter(|folder| ModelFolder(folder).has_config());
     let images = model.map(|model| anyhow::Ok(Images::load(model, &defaults()?)?)).transpose()?;
-    let sight = match &images {
-        Some(Some(images)) => Sight::Marker(images.marker()),
-        Some(None) => Sight::TextOnly,
-        None => Sight::Unknown,
+    let vision = match &images {
+        Some(Some(images)) => VisionSupport::Marker(images.marker()),
+        Some(None) => VisionSupport::TextOnly,
+        None => VisionSupport::Unknown,
     };
     let tokens = [("bos_token", &args.bos_token), ("eos_token", &args.eos_token)];
     let tokens: Vec<_> = tokens.iter().filter_map(|(name, token)| Some((*name, token.as_deref()?))).collect();
-    let mut renderer = Renderer::load(folder, &args.prompt, sight, &tokens)?;
+    let mut renderer = Renderer::load(folder, &args.prompt, vision, &tokens)?;
     if let Some(now) = args.now {
         renderer.set_now(now);
     }

@@ -15,12 +15,9 @@ impl Error {
     pub(crate) fn tools(path: impl Into<String>, reason: impl Into<String>) -> Self {
         Self::Tools { path: path.into(), reason: reason.into() }
     }
-}
 
-/// The start of some text from a request, short enough to quote in an error.
-pub(crate) fn excerpt(text: &str, chars: usize) -> String {
-    match text.char_indices().nth(chars) {
-        Some((end, _)) => format!("{}…", &text[..end]),
-        None => text.to_owned(),
+    /// An error in a function's schema.
+    pub(crate) fn parameters(function: &tengen_prompt::Function, reason: String) -> Self {
+        Self::tools(format!("tools[{}].function.parameters", function.index), reason)
     }
 }

@@ -6,15 +6,15 @@ use std::sync::{Arc, OnceLock};
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
-use crate::calls::syntax::{MARKERS, Syntax};
-use crate::calls::{CallReader, Offer, Spelling};
+use crate::calls::{CallReader, CallRules, ValueEncoding};
 use crate::grammar::{Compiler, Grammar, Schema};
-use crate::reasoning::{self, Splitter, Thinking};
+use crate::reasoning::{Splitter, Thinking};
 use crate::stops::Stops;
-use crate::tools::{Calls, Function};
-use crate::{ChatPlan, Detokenizer, Error, Format, Matcher, Parser, Vocabulary};
+use crate::{Detokenizer, Error, Format, Matcher, Parser, Vocabulary};
+use tengen_prompt::formats::{CALL_FORMATS, CallBody, REASONING_FORMATS};
+use tengen_prompt::{CallPlan, ChatPlan, Function};
 
-/// Enough of a prompt's last tokens to hold a `<think>` tag that is spelled out in bytes.
+/// Enough of a prompt's last tokens to hold a tag of reasoning that is spelled out in bytes.
 const TAIL_TOKENS: usize = 16;
 
 /// The grammar compiler recurses once for each property and reference. Only what it uses is resident.
@@ -26,8 +26,8 @@ pub struct Planner {
     /// The special tokens that spell the tags of reasoning, and those of tool calls.
     think_markers: Vec<u32>,
     call_markers: Vec<u32>,
-    /// A model that thinks has a token for it.
-    has_think_token: bool,
+    /// The opening tags of reasoning that are one token. A model that thinks has one.
+    think_tokens: Vec<&'static str>,
     /// Built for the first request with a grammar, so that start-up does not wait for it.
     compiler: OnceLock<Result<Compiler, String>>,
 }
@@ -38,7 +38,7 @@ pub struct ReplySettings<'a> {
     /// `None` for a raw prompt, whose reply is only ever text.
     pub chat: Option<ChatPlan>,
     pub stops: Vec<String>,
-    /// The text ends after a stop string, as on TGI's routes, and not before it.
+    /// The text ends after a stop string, and not before it.
     pub keep_stop: bool,
     pub format: Option<Format>,
 }
@@ -63,14 +63,17 @@ impl ReplyPlan {
 impl Planner {
     pub fn new(tokenizer: Arc<Tokenizer>, eos: &[u32]) -> Self {
         let vocabulary = Arc::new(Vocabulary::new(&tokenizer, eos));
-        let special = |markers: &[&str]| {
+        let special = |markers: Vec<&str>| {
             let ids = markers.iter().filter_map(|marker| tokenizer.token_to_id(marker));
             ids.filter(|id| vocabulary.is_special(*id) && !eos.contains(id)).collect()
         };
+        let openers = REASONING_FORMATS.iter().map(|tags| tags.open);
         Self {
-            think_markers: special(&[reasoning::OPEN, reasoning::CLOSE]),
-            call_markers: special(&MARKERS),
-            has_think_token: tokenizer.token_to_id(reasoning::OPEN).is_some(),
+            think_markers: special(
+                REASONING_FORMATS.iter().flat_map(|tags| [tags.open, tags.close]).collect(),
+            ),
+            call_markers: special(CALL_FORMATS.iter().flat_map(|format| format.markers).copied().collect()),
+            think_tokens: openers.filter(|tag| tokenizer.token_to_id(tag).is_some()).collect(),
             compiler: OnceLock::new(),
             vocabulary,
         }
@@ -90,18 +93,17 @@ impl Planner {
         let calls = chat.as_ref().and_then(|chat| chat.calls.as_ref());
 
         let constrained = format.is_some() || calls.is_some_and(|calls| calls.guaranteed);
-        let may_think = self.has_think_token && chat.as_ref().is_some_and(|chat| chat.thinks);
+        let reasoning = chat.as_ref().map_or(&REASONING_FORMATS[0], |chat| chat.reasoning);
+        let may_think =
+            self.think_tokens.contains(&reasoning.open) && chat.as_ref().is_some_and(|chat| chat.thinks);
         let constrain = |loose: bool| {
             let arguments = calls.map(|calls| argument_schemas(calls, loose)).transpose()?;
             let matcher = self.compile(&Grammar {
                 format: format.as_ref(),
                 calls,
                 arguments: arguments.as_deref().unwrap_or_default(),
-                thinking: if thinking == Thinking::Possible && !may_think {
-                    Thinking::Over
-                } else {
-                    thinking
-                },
+                thinking: if may_think || thinking == Thinking::Open { thinking } else { Thinking::Over },
+                reasoning,
                 strips_space: self.vocabulary.strips_space_after(before),
             })?;
             Ok((Some(matcher), arguments))
@@ -115,7 +117,7 @@ impl Planner {
         // What a grammar counts as text must be read as text.
         let think_markers = self.think_markers.iter().filter(|_| constrained || thinking != Thinking::Over);
         let call_markers = self.call_markers.iter().filter(|_| constrained || calls.is_some());
-        let offer = calls.map(|calls| offer(calls, arguments.as_deref(), format.is_some()));
+        let rules = calls.map(|calls| rules(calls, arguments.as_deref(), format.is_some()));
         // A forced reply has no text to stop, and a stop string in its arguments would break their schema.
         let stops = if calls.is_some_and(|calls| calls.required) { Vec::new() } else { stops };
         let parser = Parser {
@@ -123,8 +125,8 @@ impl Planner {
             detokenizer: Detokenizer::new(self.vocabulary.clone(), before),
             markers: think_markers.chain(call_markers).copied().collect(),
             stops: Stops::new(stops, keep_stop),
-            reasoning: Splitter::new(thinking, new_turn),
-            calls: offer.map(|offer| CallReader::new(Arc::new(offer))),
+            reasoning: Splitter::new(reasoning, thinking, new_turn),
+            calls: rules.map(|rules| CallReader::new(Arc::new(rules))),
             over: false,
         };
         Ok(ReplyPlan { parser, matcher })
@@ -132,10 +134,11 @@ impl Planner {
 
     fn thinking(&self, chat: &ChatPlan, prompt: &[u32]) -> Thinking {
         match chat.continued.as_ref().filter(|text| !text.trim().is_empty()) {
-            Some(text) => Thinking::after(text, false),
+            Some(text) => Thinking::after(text, false, chat.reasoning),
             None => {
                 let tail = &prompt[prompt.len().saturating_sub(TAIL_TOKENS)..];
-                Thinking::after(&tail.iter().map(|id| self.vocabulary.text(*id)).collect::<String>(), true)
+                let tail: String = tail.iter().map(|id| self.vocabulary.text(*id)).collect();
+                Thinking::after(&tail, true, chat.reasoning)
             }
         }
     }
@@ -155,37 +158,39 @@ impl Planner {
 }
 
 /// With `loose`, functions that are not strict take any object: their schemas were never promised to hold.
-fn argument_schemas(calls: &Calls, loose: bool) -> Result<Vec<Schema>, Error> {
+fn argument_schemas(calls: &CallPlan, loose: bool) -> Result<Vec<Schema>, Error> {
     let schema = |function: &Function| match loose && !function.strict {
         true => Schema::new(&json!({"type": "object"})).map_err(Error::Format),
-        false => Schema::arguments(&function.parameters).map_err(|reason| function.fault(reason)),
+        false => {
+            Schema::arguments(&function.parameters).map_err(|reason| Error::parameters(function, reason))
+        }
     };
     calls.functions.iter().map(schema).collect()
 }
 
 /// `arguments` are the schemas that a grammar enforces, if there is one.
-fn offer(calls: &Calls, arguments: Option<&[Schema]>, has_format: bool) -> Offer {
-    let spellings = |root: &Value, spelling: fn(&Value, &Value) -> Spelling| -> HashMap<_, _> {
-        let properties = root["properties"].as_object().filter(|_| calls.syntax == Syntax::QwenCoder);
+fn rules(calls: &CallPlan, arguments: Option<&[Schema]>, has_format: bool) -> CallRules {
+    let encodings = |root: &Value, encoding: fn(&Value, &Value) -> ValueEncoding| -> HashMap<_, _> {
+        let properties = root["properties"].as_object().filter(|_| calls.format.body == CallBody::Tagged);
         properties
             .into_iter()
             .flatten()
-            .map(|(name, schema)| (name.clone(), spelling(schema, root)))
+            .map(|(name, schema)| (name.clone(), encoding(schema, root)))
             .collect()
     };
     let function = |(index, function): (usize, &Function)| {
         let parameters = match arguments {
-            Some(schemas) => spellings(&schemas[index].json, Spelling::enforced),
-            None => spellings(&function.parameters, Spelling::of),
+            Some(schemas) => encodings(&schemas[index].json, ValueEncoding::enforced),
+            None => encodings(&function.parameters, ValueEncoding::of),
         };
         (function.name.clone(), parameters)
     };
-    Offer {
-        syntax: calls.syntax,
+    CallRules {
+        format: calls.format,
         functions: calls.functions.iter().enumerate().map(function).collect(),
         enforced: arguments.is_some(),
         forced: calls.required,
-        unmarked: arguments.is_none() || calls.syntax == Syntax::Llama3,
+        unmarked: arguments.is_none() || calls.format.body == CallBody::BareJson,
         after_text: !has_format,
         parallel: calls.several,
     }

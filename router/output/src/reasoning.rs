@@ -1,10 +1,9 @@
-//! Splits the `<think>` block that opens a reply from the answer after it.
+//! Splits the block of reasoning that opens a reply from the answer after it.
+
+use tengen_prompt::formats::ReasoningFormat;
 
 use crate::event::{Event, Sink};
 use crate::held::Held;
-
-pub(crate) const OPEN: &str = "<think>";
-pub(crate) const CLOSE: &str = "</think>";
 
 /// Where the prompt leaves the model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,13 +19,16 @@ pub(crate) enum Thinking {
 impl Thinking {
     /// `turn` is what the prompt has of the assistant's turn: the end of the template's generation
     /// prompt if the turn is new, or else the message to continue.
-    pub fn after(turn: &str, new_turn: bool) -> Self {
+    pub fn after(turn: &str, new_turn: bool, tags: &ReasoningFormat) -> Self {
         let turn = turn.trim();
-        let open =
-            if new_turn { turn.ends_with(OPEN) } else { turn.starts_with(OPEN) && !turn.contains(CLOSE) };
+        let open = if new_turn {
+            turn.ends_with(tags.open)
+        } else {
+            turn.starts_with(tags.open) && !turn.contains(tags.close)
+        };
         if open {
             Self::Open
-        } else if turn.is_empty() || (new_turn && !turn.ends_with(CLOSE)) {
+        } else if turn.is_empty() || (new_turn && !turn.ends_with(tags.close)) {
             Self::Possible
         } else {
             Self::Over
@@ -36,6 +38,7 @@ impl Thinking {
 
 #[derive(Clone)]
 pub(crate) struct Splitter {
+    tags: &'static ReasoningFormat,
     thinking: Thinking,
     held: Held,
     /// Whitespace after a tag is layout, and belongs to neither part.
@@ -43,8 +46,8 @@ pub(crate) struct Splitter {
 }
 
 impl Splitter {
-    pub fn new(thinking: Thinking, new_turn: bool) -> Self {
-        Self { thinking, held: Held::default(), after_tag: thinking == Thinking::Open && new_turn }
+    pub fn new(tags: &'static ReasoningFormat, thinking: Thinking, new_turn: bool) -> Self {
+        Self { tags, thinking, held: Held::default(), after_tag: thinking == Thinking::Open && new_turn }
     }
 
     /// Sends reasoning to `sink`, and gives back what is answer.
@@ -74,8 +77,8 @@ impl Splitter {
     fn look_for_block(&mut self, c: char, answer: &mut String) {
         self.held.push(c);
         match self.held.trimmed() {
-            OPEN => self.pass_tag(Thinking::Open),
-            start if OPEN.starts_with(start) => {}
+            tag if tag == self.tags.open => self.pass_tag(Thinking::Open),
+            start if self.tags.open.starts_with(start) => {}
             _ => {
                 answer.push_str(&self.held.take());
                 self.thinking = Thinking::Over;
@@ -85,14 +88,14 @@ impl Splitter {
 
     fn think(&mut self, c: char, sink: &mut Sink) {
         self.held.push(c);
-        if self.held.as_str().ends_with(CLOSE) {
+        if self.held.as_str().ends_with(self.tags.close) {
             self.pass_tag(Thinking::Over);
         } else {
-            sink.push(Event::Reasoning(self.held.release(&[CLOSE])));
+            sink.push(Event::Reasoning(self.held.release(&[self.tags.close])));
         }
     }
 
     fn pass_tag(&mut self, thinking: Thinking) {
-        *self = Self { thinking, held: Held::default(), after_tag: true };
+        *self = Self { tags: self.tags, thinking, held: Held::default(), after_tag: true };
     }
 }

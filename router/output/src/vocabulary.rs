@@ -16,16 +16,16 @@ pub struct Vocabulary {
 impl Vocabulary {
     /// The tokens in `eos` count as special, whether or not the tokenizer marks them.
     pub fn new(tokenizer: &Tokenizer, eos: &[u32]) -> Self {
-        let spelling = Spelling::of(tokenizer);
+        let steps = TokenDecoder::of(tokenizer);
         let added = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
         let size = added.keys().map(|id| id + 1).fold(tokenizer.get_vocab_size(false) as u32, u32::max);
 
         let (mut bytes, mut offsets) = (Vec::new(), vec![0]);
         for id in 0..size {
-            if let Some(token) = added.get(&id).filter(|token| token.special || spelling.byte_level) {
+            if let Some(token) = added.get(&id).filter(|token| token.special || steps.byte_level) {
                 bytes.extend_from_slice(token.content.as_bytes());
             } else if let Some(piece) = tokenizer.id_to_token(id) {
-                spelling.decode(piece, &mut bytes);
+                steps.decode(piece, &mut bytes);
             }
             offsets.push(bytes.len());
         }
@@ -36,7 +36,7 @@ impl Vocabulary {
                 *flag = true;
             }
         }
-        Self { bytes, offsets, special, eos: eos.to_vec(), strips_first_space: spelling.strips_first_space }
+        Self { bytes, offsets, special, eos: eos.to_vec(), strips_first_space: steps.strips_first_space }
     }
 
     /// The token's bytes, which may be part of a character. Models pad their vocabularies, and ids
@@ -83,7 +83,7 @@ impl Vocabulary {
 
 /// What the steps of a tokenizer's decoder do to one token.
 #[derive(Default)]
-struct Spelling {
+struct TokenDecoder {
     /// Each character stands for a byte, as in GPT-2.
     byte_level: bool,
     /// `<0x0A>` stands for a byte.
@@ -94,14 +94,14 @@ struct Spelling {
     strips_first_space: bool,
 }
 
-impl Spelling {
+impl TokenDecoder {
     fn of(tokenizer: &Tokenizer) -> Self {
-        let mut spelling = Self::default();
+        let mut steps = Self::default();
         match tokenizer.get_decoder().and_then(|decoder| serde_json::to_value(decoder).ok()) {
-            Some(decoder) => spelling.add_step(&decoder),
-            None => spelling.join_words("\0"),
+            Some(decoder) => steps.add_step(&decoder),
+            None => steps.join_words("\0"),
         }
-        spelling
+        steps
     }
 
     fn add_step(&mut self, step: &Value) {

@@ -3,14 +3,14 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use crate::draft::{Draft, Part, Piece, PieceKind, Turn};
-use crate::text::{Origin, Text};
+use crate::turns::{Annotated, Part, Piece, PieceKind, Turn};
 use crate::{Conversation, Error, Role};
+use tengen_jinja::{Origin, Text};
 
 /// The pieces of which no byte is in `rendered`.
-pub(crate) fn missing_pieces(draft: &Draft, rendered: &Text) -> Vec<u32> {
+pub(crate) fn missing_pieces(annotated: &Annotated, rendered: &Text) -> Vec<u32> {
     let shown: HashSet<u32> = rendered.spans().iter().filter_map(|span| span.origin.piece()).collect();
-    (0..draft.pieces.len() as u32).filter(|piece| !shown.contains(piece)).collect()
+    (0..annotated.pieces.len() as u32).filter(|piece| !shown.contains(piece)).collect()
 }
 
 /// The same turns with a plain word for the text of these pieces. If the template shows that, it did not drop
@@ -92,7 +92,7 @@ pub(crate) fn check_images(
 
 fn image_of(origin: Origin) -> Option<u32> {
     match origin {
-        Origin::Image(image) => Some(image),
+        Origin::Placeholder(image) => Some(image),
         _ => None,
     }
 }

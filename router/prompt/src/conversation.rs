@@ -8,7 +8,8 @@ pub struct Conversation {
     pub messages: Vec<Message>,
     /// Tool definitions in OpenAI's form, as sent.
     pub tools: Vec<Value>,
-    pub dialect: Dialect,
+    /// Has its name from before it was a policy. [`Conversation::with_layout`] sets it.
+    pub dialect: LayoutPolicy,
     /// Extra template variables (`chat_template_kwargs`).
     pub kwargs: Map<String, Value>,
     pub add_generation_prompt: Option<bool>,
@@ -21,10 +22,12 @@ pub struct Conversation {
 
 /// Decides what the `auto` settings for merging and system placement try first.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Dialect {
+pub enum LayoutPolicy {
+    /// Messages are merged or moved only if the template needs it.
     #[default]
-    OpenAi,
-    Ollama,
+    AsSent,
+    /// Neighbours are merged, and system text goes first.
+    Merged,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -92,6 +95,10 @@ pub struct ToolCall {
 impl Conversation {
     pub fn new(messages: Vec<Message>) -> Self {
         Self { messages, ..Self::default() }
+    }
+
+    pub fn with_layout(self, policy: LayoutPolicy) -> Self {
+        Self { dialect: policy, ..self }
     }
 
     /// Every image, in the order that expansions are given and slots are numbered.
@@ -171,7 +178,7 @@ impl Content {
         })
     }
 
-    /// Ollama's rule: each image takes the next `[img]` in the text, and those left over go in front, in order.
+    /// Each image takes the next `[img]` in the text, and those left over go in front, in order.
     pub fn with_image_tags(text: String, mut images: Vec<Image>) -> Self {
         if images.is_empty() {
             return Self::Text(text);

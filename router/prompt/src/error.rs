@@ -28,3 +28,20 @@ impl Error {
         Self::Invalid { path: path.to_string(), reason: reason.into() }
     }
 }
+impl From<tengen_jinja::Error> for Error {
+    fn from(error: tengen_jinja::Error) -> Self {
+        match error {
+            tengen_jinja::Error::Failed(reason) => Self::Template(reason),
+            tengen_jinja::Error::Raised(reason) => Self::Refused(reason),
+            tengen_jinja::Error::Runaway(reason) => Self::Runaway(reason),
+        }
+    }
+}
+
+/// The start of some text from a request, short enough to quote in an error.
+pub fn excerpt(text: &str, chars: usize) -> String {
+    match text.char_indices().nth(chars) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
+}

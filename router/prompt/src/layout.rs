@@ -1,7 +1,7 @@
 //! Merges neighbours and places system text.
 
-use crate::draft::{Part, Turn};
-use crate::{Dialect, MergeMessages, Role, SystemPlacement};
+use crate::turns::{Part, Turn};
+use crate::{LayoutPolicy, MergeMessages, Role, SystemPlacement};
 
 const SEPARATOR: &str = "\n\n";
 
@@ -19,24 +19,24 @@ impl Layout {
     pub const AS_SENT: Self = Self { merge: false, system: SystemPlacement::InPlace, join_chunks: false };
 
     /// The layouts that the settings allow, in the order to try them.
-    pub fn ladder(merge: MergeMessages, system: SystemPlacement, dialect: Dialect) -> Vec<Self> {
+    pub fn candidates(merge: MergeMessages, system: SystemPlacement, policy: LayoutPolicy) -> Vec<Self> {
         use SystemPlacement::{Auto, First, InPlace, LastUser};
-        let placements = match (system, dialect) {
-            (Auto, Dialect::OpenAi) => vec![InPlace, First, LastUser],
-            (Auto, Dialect::Ollama) => vec![First, LastUser],
+        let placements = match (system, policy) {
+            (Auto, LayoutPolicy::AsSent) => vec![InPlace, First, LastUser],
+            (Auto, LayoutPolicy::Merged) => vec![First, LastUser],
             (chosen, _) => vec![chosen],
         };
         let merged = |system| Self { merge: merge != MergeMessages::Never, system, join_chunks: false };
-        let mut ladder: Vec<Self> = placements.into_iter().map(merged).collect();
-        if merge == MergeMessages::Auto && dialect == Dialect::OpenAi {
-            ladder.insert(0, Self { merge: false, ..ladder[0] });
+        let mut candidates: Vec<Self> = placements.into_iter().map(merged).collect();
+        if merge == MergeMessages::Auto && policy == LayoutPolicy::AsSent {
+            candidates.insert(0, Self { merge: false, ..candidates[0] });
         }
         if merge != MergeMessages::Never {
             let joined: Vec<Self> =
-                ladder.iter().map(|layout| Self { join_chunks: true, ..*layout }).collect();
-            ladder.extend(joined);
+                candidates.iter().map(|layout| Self { join_chunks: true, ..*layout }).collect();
+            candidates.extend(joined);
         }
-        ladder
+        candidates
     }
 
     /// For a template with a single slot for system text, which cannot leave it in place.
@@ -104,7 +104,7 @@ fn join<'a>(turn: &mut Turn<'a>, next: Turn<'a>) {
     turn.extra.extend(next.extra);
     match (&mut turn.reasoning, next.reasoning) {
         (Some(reasoning), Some(more)) => {
-            reasoning.push_str(SEPARATOR);
+            reasoning.push_template(SEPARATOR);
             reasoning.push(&more);
         }
         (None, more) => turn.reasoning = more,

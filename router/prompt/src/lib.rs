@@ -1,33 +1,40 @@
 //! tengen's prompt pipeline: a conversation in, tokens and image slots out. It does no I/O once loaded.
 //!
-//! A request takes two steps. [`Renderer::accept`] settles which images it has, and the caller fetches them.
-//! [`Prompter::chat`] then lays the messages out, runs the template and tokenizes the result. Every byte keeps its
-//! origin on the way, which is how a client's text stays text, and how a message that a template drops is noticed.
+//! A chat takes three steps. [`Renderer::accept`] settles which images it has, and the caller fetches them.
+//! [`Renderer::plan_chat`] fits its tools to the template. [`Prompter::chat`] then lays the messages out, runs the
+//! template and tokenizes the result. Every byte keeps its origin on the way, which is how a client's text stays
+//! text, and how a message that a template drops is noticed.
 
+mod aliases;
 mod audit;
-mod budget;
+mod context;
 mod conversation;
-mod draft;
 mod error;
+pub mod formats;
 mod go;
-mod jinja;
+mod turns;
+
 mod layout;
 mod markdown;
 mod options;
+mod prompt;
 mod prompter;
 mod renderer;
 
 mod template;
-mod text;
+
 mod tokens;
 mod tools;
 mod truncate;
 mod wire;
 
-pub use conversation::{Chunk, Content, Conversation, Detail, Dialect, Image, Message, Role, ToolCall};
-pub use error::Error;
+pub use aliases::{Dialect, Sight};
+pub use conversation::{Chunk, Content, Conversation, Detail, Image, LayoutPolicy, Message, Role, ToolCall};
+pub use error::{Error, excerpt};
 pub use options::{MergeMessages, PromptOptions, SystemPlacement};
-pub use prompter::{ImageSlot, Limit, Prompt, Prompter};
-pub use renderer::{Capabilities, Renderer, Sight};
+pub use prompt::{ImageSlot, Prompt};
+pub use prompter::{Limit, Prompter};
+pub use renderer::{Capabilities, Renderer, VisionSupport};
 pub use tengen_model::FileError as LoadError;
-pub use wire::messages_from_json;
+pub use tools::{CallPlan, ChatPlan, Function, ProbedTemplate, ToolChoice, ToolSettings, plan_chat};
+pub use wire::{ChatMessage, messages_from_json};

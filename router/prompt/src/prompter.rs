@@ -7,10 +7,13 @@ use std::sync::Arc;
 use tengen_model::ModelFolder;
 use tokenizers::Tokenizer;
 
+use crate::prompt::{ImageSlot, Prompt};
 use crate::renderer::warn_about;
-use crate::text::{Origin, Text};
 use crate::tokens::{Controls, Encoder};
-use crate::{Chunk, Content, Conversation, Error, LoadError, PromptOptions, Renderer, Role, Sight, truncate};
+use crate::{
+    Chunk, Content, Conversation, Error, LoadError, PromptOptions, Renderer, Role, VisionSupport, truncate,
+};
+use tengen_jinja::{Origin, Text};
 
 pub struct Prompter {
     renderer: Renderer,
@@ -28,29 +31,6 @@ pub struct Limit {
     pub truncate: bool,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Prompt {
-    /// The rendered text, with images expanded. A BOS that the tokenizer adds is not in it.
-    pub text: String,
-    pub tokens: Vec<u32>,
-    /// The bytes of `text` that each token covers. Empty for a token that the tokenizer adds.
-    pub offsets: Vec<Range<usize>>,
-    /// In the order of the text. An image that truncation dropped has no slot.
-    pub images: Vec<ImageSlot>,
-    /// Messages that truncation dropped.
-    pub dropped: usize,
-    /// Texts and calls that the template left out. The log names them.
-    pub omitted: usize,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct ImageSlot {
-    /// An index into `Conversation::images` or `Content::images`.
-    pub image: usize,
-    /// The token positions that take the image's features, in order.
-    pub positions: Vec<Range<usize>>,
-}
-
 impl Prompter {
     /// Reads a model folder. `image_marker` is the token that stands for an image, if the model sees images.
     pub fn load(
@@ -58,8 +38,8 @@ impl Prompter {
         options: &PromptOptions,
         image_marker: Option<&str>,
     ) -> Result<Self, LoadError> {
-        let sight = image_marker.map_or(Sight::TextOnly, Sight::Marker);
-        Self::with_renderer(folder, Renderer::load(Some(folder), options, sight, &[])?)
+        let vision = image_marker.map_or(VisionSupport::TextOnly, VisionSupport::Marker);
+        Self::with_renderer(folder, Renderer::load(Some(folder), options, vision, &[])?)
     }
 
     /// Reads only the tokenizer from the folder.
@@ -131,11 +111,11 @@ impl Prompter {
         self.renderer.check_vision(content.images().next())?;
         let (mut text, mut markers) = (Text::default(), Vec::new());
         match content {
-            Content::Text(whole) => text.push_str(whole),
+            Content::Text(whole) => text.push_template(whole),
             Content::Chunks(chunks) => {
                 for chunk in chunks {
                     match chunk {
-                        Chunk::Text(part) => text.push_str(part),
+                        Chunk::Text(part) => text.push_template(part),
                         Chunk::Image(_) => markers.push((text.len()..text.len(), markers.len())),
                     }
                 }

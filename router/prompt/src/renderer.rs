@@ -8,15 +8,18 @@ use jiff::civil::DateTime;
 use serde_json::{Map, Value};
 use tengen_model::{ChatTemplates, ModelFolder, TemplateSource};
 
-use crate::draft::{Draft, Turn};
+use crate::formats::REASONING_FORMATS;
 use crate::layout::Layout;
+use crate::tools::{ChatPlan, ProbedTemplate, ToolProbes, ToolSettings, ToolSupport};
+use crate::turns::{Annotated, Turn};
 
-use crate::template::{Context, Template};
-use crate::text::Text;
+use crate::context::Context;
+use crate::template::Template;
 use crate::{
     Content, Conversation, Error, LoadError, MergeMessages, PromptOptions, Role, SystemPlacement, audit,
     markdown, tools,
 };
+use tengen_jinja::Text;
 
 /// Stands for an image when there is no model to say what does.
 const USUAL_IMAGE_MARKER: &str = "<image>";
@@ -25,6 +28,7 @@ const RESERVED_KWARGS: [&str; 3] = ["messages", "add_generation_prompt", "contin
 pub struct Renderer {
     default: Arc<Template>,
     tool_use: Option<Arc<Template>>,
+    tool_probes: ToolProbes,
     named_tokens: Map<String, Value>,
     options: PromptOptions,
     image_marker: Option<String>,
@@ -46,7 +50,7 @@ pub struct Capabilities {
 
 /// Whether the model sees images.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Sight<'a> {
+pub enum VisionSupport<'a> {
     TextOnly,
     /// It does, and templates write this token for each.
     Marker(&'a str),
@@ -69,12 +73,12 @@ impl Renderer {
     pub fn load(
         folder: Option<&Path>,
         options: &PromptOptions,
-        sight: Sight,
+        vision: VisionSupport,
         tokens: &[(&str, &str)],
     ) -> Result<Self, LoadError> {
-        let image_marker = match sight {
-            Sight::Marker(marker) => Some(marker.to_owned()),
-            Sight::TextOnly | Sight::Unknown => None,
+        let image_marker = match vision {
+            VisionSupport::Marker(marker) => Some(marker.to_owned()),
+            VisionSupport::TextOnly | VisionSupport::Unknown => None,
         };
         let (template, config) = (options.chat_template.as_deref(), options.tokenizer_config_path.as_deref());
         let ChatTemplates { default, tool_use, of_processor, mut named_tokens } =
@@ -100,8 +104,10 @@ impl Renderer {
             template.map(Arc::new).map_err(|error| LoadError::new(&file, error))
         };
         let default = compile(default)?;
-        Ok(Self {
-            takes_images: image_marker.is_some() || (sight == Sight::Unknown && default.habits.shows_images),
+        let renderer = Self {
+            tool_probes: ToolProbes::default(),
+            takes_images: image_marker.is_some()
+                || (vision == VisionSupport::Unknown && default.capabilities.shows_images),
             default,
             tool_use: tool_use.map(compile).transpose()?,
             named_tokens,
@@ -109,7 +115,13 @@ impl Renderer {
             image_marker,
             borrowed,
             now: None,
-        })
+        };
+        // A chat has no tools, has tools that `tool_choice` withdrew, or offers them.
+        for (sent_tools, offered) in [(false, 0), (true, 0), (true, 1)] {
+            let conversation = Conversation { tools: vec![Value::Null; offered], ..Conversation::default() };
+            renderer.tool_support(&conversation, sent_tools);
+        }
+        Ok(renderer)
     }
 
     /// Stops the clock that templates read.
@@ -136,9 +148,9 @@ impl Renderer {
         let template = &self.default;
         let switches = ["enable_thinking", "thinking", "think", "reasoning_effort", "reasoning_content"];
         Capabilities {
-            tools: self.variant(true).habits.shows_tools,
+            tools: self.variant(true).capabilities.shows_tools,
             thinking: switches.iter().any(|name| template.reads(name))
-                || template.literals().contains("think>"),
+                || REASONING_FORMATS.iter().any(|format| template.literals().contains(format.sign)),
             images: self.takes_images,
             insert: template.reads("suffix") && template.reads("prompt"),
         }
@@ -184,6 +196,24 @@ impl Renderer {
         self.check_vision(conversation.images().next())
     }
 
+    /// The second step for a chat: checks the tools, and rewrites whatever of them the template would lose.
+    pub fn plan_chat(
+        &self,
+        conversation: &mut Conversation,
+        settings: &ToolSettings,
+    ) -> Result<ChatPlan, Error> {
+        let sent_tools = !conversation.tools.is_empty();
+        tools::plan(conversation, settings, self.source(sent_tools), |chat| {
+            self.tool_support(chat, sent_tools)
+        })
+    }
+
+    fn tool_support(&self, conversation: &Conversation, sent_tools: bool) -> ToolSupport {
+        let render = &|probe: &Conversation| self.render_as_sent(probe).ok();
+        let template = ProbedTemplate { source: self.source(sent_tools), render, exact: self.is_exact() };
+        self.tool_probes.get(conversation, sent_tools, &template)
+    }
+
     /// The first step for a raw prompt: reads the markdown shorthand. `path` names the text in errors.
     pub fn raw_content(&self, text: String, path: &str) -> Content {
         if self.takes_images && self.options.markdown_images {
@@ -203,7 +233,7 @@ impl Renderer {
     /// What the template makes of the messages as they are: nothing is merged, moved or checked.
     pub fn render_as_sent(&self, conversation: &Conversation) -> Result<String, Error> {
         let template = self.template_for(conversation)?;
-        let turns = arrange(&template, Layout::AS_SENT, &Draft::new(conversation, 0));
+        let turns = arrange(&template, Layout::AS_SENT, &Annotated::new(conversation, 0));
         template.render(&turns, self.context(conversation)).map(Text::into_string)
     }
 
@@ -229,7 +259,7 @@ impl Renderer {
     /// Everything that the model's templates can write.
     pub(crate) fn written(&self) -> String {
         let templates = [&self.default].into_iter().chain(&self.tool_use);
-        let texts = templates.flat_map(|template| [template.literals(), &template.habits.written]);
+        let texts = templates.flat_map(|template| [template.literals(), &template.capabilities.written]);
         texts.chain(self.named_tokens.values().filter_map(Value::as_str)).collect::<Vec<_>>().join("\0")
     }
 
@@ -262,7 +292,7 @@ impl Renderer {
         let as_sent = self.first_whole_layout(template, conversation, start);
         if matches!(as_sent, Err(Error::Template(_)))
             && !self.is_exact()
-            && let Some(tools) = tools::completed(&conversation.tools)
+            && let Some(tools) = tools::defaults::completed(&conversation.tools)
         {
             return self.first_whole_layout(template, &Conversation { tools, ..conversation.clone() }, start);
         }
@@ -280,15 +310,15 @@ impl Renderer {
             MergeMessages::Auto if template.is_legacy() => MergeMessages::Always,
             chosen => chosen,
         };
-        let draft = Draft::new(conversation, start);
+        let annotated = Annotated::new(conversation, start);
         let mut tried: Vec<Vec<Turn>> = Vec::new();
         let mut failure = Error::Template("no layout was tried".into());
-        for layout in Layout::ladder(merge, self.options.system_placement, conversation.dialect) {
-            let turns = arrange(template, layout, &draft);
+        for layout in Layout::candidates(merge, self.options.system_placement, conversation.dialect) {
+            let turns = arrange(template, layout, &annotated);
             if tried.contains(&turns) {
                 continue;
             }
-            match self.attempt(template, &draft, &turns, conversation) {
+            match self.attempt(template, &annotated, &turns, conversation) {
                 Err(error) if !matches!(error, Error::Runaway(_)) => failure = error,
                 settled => return settled,
             }
@@ -300,25 +330,25 @@ impl Renderer {
     fn attempt(
         &self,
         template: &Template,
-        draft: &Draft,
+        annotated: &Annotated,
         turns: &[Turn],
         conversation: &Conversation,
     ) -> Result<Rendering, Error> {
         let context = self.context(conversation);
         let text = template.render(turns, context)?;
-        let mut missing = audit::missing_pieces(draft, &text);
+        let mut missing = audit::missing_pieces(annotated, &text);
         if !missing.is_empty()
             && let Ok(plain) = template.render(&audit::with_plain_text(turns, &missing), context)
         {
-            let still_missing = audit::missing_pieces(draft, &plain);
+            let still_missing = audit::missing_pieces(annotated, &plain);
             missing.retain(|piece| still_missing.binary_search(piece).is_ok());
         }
 
         // With both settings chosen, the operator has asked for what transformers renders, gaps included.
         let pinned = self.options.merge_messages != MergeMessages::Auto
             && self.options.system_placement != SystemPlacement::Auto;
-        let tolerant = template.is_standard() && (pinned || !template.habits.shows_messages);
-        let missing = missing.into_iter().map(|piece| &draft.pieces[piece as usize]);
+        let tolerant = template.is_standard() && (pinned || !template.capabilities.shows_messages);
+        let missing = missing.into_iter().map(|piece| &annotated.pieces[piece as usize]);
         if let Some(piece) = missing.clone().find(|piece| !tolerant && audit::is_essential(piece)) {
             return Err(audit::lost(piece));
         }
@@ -327,7 +357,7 @@ impl Renderer {
         let mut images = Vec::new();
         if let Some(marker) = &self.image_marker {
             images = audit::place_images(&text, turns, marker, conversation)?;
-        } else if template.habits.marks_images {
+        } else if template.capabilities.marks_images {
             match audit::check_images(&text, turns, conversation) {
                 Err(lost) if tolerant => omitted.push(lost),
                 checked => checked?,
@@ -337,9 +367,9 @@ impl Renderer {
     }
 }
 
-fn arrange<'a>(template: &Template, layout: Layout, draft: &Draft<'a>) -> Vec<Turn<'a>> {
-    let layout = if template.habits.has_system_slot { layout.with_system_lifted() } else { layout };
-    layout.arrange(&draft.turns)
+fn arrange<'a>(template: &Template, layout: Layout, annotated: &Annotated<'a>) -> Vec<Turn<'a>> {
+    let layout = if template.capabilities.has_system_slot { layout.with_system_lifted() } else { layout };
+    layout.arrange(&annotated.turns)
 }
 
 pub(crate) fn warn_about(omitted: &[Error]) {

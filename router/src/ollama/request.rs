@@ -3,8 +3,9 @@
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use tengen_output::{Format, ToolChoice, ToolSettings};
-use tengen_prompt::{Conversation, Dialect, Message, Role};
+use tengen_output::Format;
+use tengen_prompt::{Conversation, LayoutPolicy, Message, Role};
+use tengen_prompt::{ToolChoice, ToolSettings};
 use tengen_proto::Logprobs;
 use utoipa::ToSchema;
 
@@ -158,7 +159,7 @@ impl OllamaFields {
     ) -> Result<Input, Error> {
         let kwargs = self.thinking(conversation.go_template.is_some(), pipeline)?;
         Ok(Input::Chat(Box::new(Chat {
-            conversation: Conversation { dialect: Dialect::Ollama, kwargs, ..conversation },
+            conversation: Conversation { kwargs, ..conversation }.with_layout(LayoutPolicy::Merged),
             tools: ToolSettings { choice: ToolChoice::Auto, parallel: true },
             truncate: self.truncate.unwrap_or(true),
             context,

@@ -2,14 +2,14 @@
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use tengen_output::{ToolChoice, ToolSettings};
-use tengen_prompt::{Chunk, Content, Conversation, messages_from_json};
+use tengen_prompt::{ChatMessage, Chunk, Content, Conversation, messages_from_json};
+use tengen_prompt::{ToolChoice, ToolSettings};
 use tengen_proto::Logprobs;
 use utoipa::ToSchema;
 
 use super::chat_reply::Shape;
 use super::sampling::{Delivery, SamplingFields, refuse_foreign_fields};
-use super::{message_schema, tools};
+use super::tools::{self, ChosenTools, Tool};
 use crate::error::Error;
 use crate::json;
 use crate::numbers::Integer;
@@ -21,11 +21,11 @@ const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh",
 #[derive(Deserialize, ToSchema)]
 #[schema(example = json!({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}))]
 pub struct ChatRequest {
-    #[schema(schema_with = message_schema::messages)]
+    #[schema(value_type = Vec<ChatMessage>, min_items = 1)]
     messages: Value,
-    #[schema(schema_with = message_schema::tools)]
+    #[schema(value_type = Option<Vec<Tool>>)]
     tools: Option<Vec<Value>>,
-    #[schema(schema_with = message_schema::tool_choice)]
+    #[schema(value_type = Option<ChosenTools>)]
     tool_choice: Option<Value>,
     /// With false, the answer ends after one call.
     parallel_tool_calls: Option<bool>,

@@ -5,7 +5,7 @@ pub mod chat_request;
 mod completion_reply;
 mod completion_request;
 mod envelope;
-mod message_schema;
+
 mod sampling;
 mod tools;
 

@@ -2,33 +2,62 @@
 
 use serde::Deserialize;
 use serde_json::Value;
-use tengen_output::ToolChoice;
+use tengen_prompt::ToolChoice;
+use utoipa::ToSchema;
 
 use crate::error::Error;
 use crate::json;
 
-#[derive(Deserialize)]
-struct Named {
+/// It reaches the chat template as it was sent.
+#[derive(Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[expect(dead_code, reason = "it only gives the schema")]
+pub enum Tool {
+    Function { function: FunctionDefinition },
+}
+
+#[derive(Deserialize, ToSchema)]
+#[expect(dead_code, reason = "it only gives the schema")]
+pub struct FunctionDefinition {
+    name: String,
+    description: Option<String>,
+    /// A JSON Schema of the arguments.
+    #[schema(value_type = Option<Object>)]
+    parameters: Option<Value>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged)]
+pub enum ChosenTools {
+    /// `auto`, `none`, `required`, or a tool's name.
+    Word(String),
+    Function(Function),
+    Allowed(Allowed),
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct Named {
     name: String,
 }
 
-#[derive(Deserialize)]
-struct Function {
+#[derive(Deserialize, ToSchema)]
+#[schema(as = ChosenFunction)]
+pub struct Function {
     function: Named,
 }
 
-#[derive(Deserialize)]
-struct Allowed {
+#[derive(Deserialize, ToSchema)]
+pub struct Allowed {
     allowed_tools: AllowedTools,
 }
 
-#[derive(Deserialize)]
-struct AllowedTools {
+#[derive(Deserialize, ToSchema)]
+pub struct AllowedTools {
     mode: Option<Mode>,
     tools: Vec<Function>,
 }
 
-#[derive(Deserialize, PartialEq)]
+#[derive(Deserialize, ToSchema, PartialEq)]
 #[serde(rename_all = "snake_case")]
 enum Mode {
     Auto,
@@ -48,28 +77,38 @@ pub fn definition(mut tool: Value) -> Value {
 
 /// Reads `tool_choice`, or the deprecated `function_call`.
 pub fn choice(value: Value) -> Result<ToolChoice, Error> {
-    if let Value::String(word) = value {
-        return Ok(match word.as_str() {
+    Ok(match ChosenTools::read(value)? {
+        ChosenTools::Word(word) => match word.as_str() {
             "auto" => ToolChoice::Auto,
             "none" => ToolChoice::None,
             "required" => ToolChoice::Required,
             _ => ToolChoice::Named(word),
-        });
-    }
-    let has = |key| !value[key].is_null();
-    if value["type"] == "allowed_tools" || has("allowed_tools") {
-        let AllowedTools { mode, tools } = json::read::<Allowed>(value)?.allowed_tools;
-        let names = tools.into_iter().map(|tool| tool.function.name).collect();
-        Ok(ToolChoice::Allowed { names, required: mode == Some(Mode::Required) })
-    } else if value["type"] == "custom" {
-        Err(Error::invalid("type", "custom tools are not supported; offer a function"))
-    } else if has("function") {
-        Ok(ToolChoice::Named(json::read::<Function>(value)?.function.name))
-    } else if has("name") {
-        Ok(ToolChoice::Named(json::read::<Named>(value)?.name))
-    } else {
-        let forms =
+        },
+        ChosenTools::Function(tool) => ToolChoice::Named(tool.function.name),
+        ChosenTools::Allowed(Allowed { allowed_tools: AllowedTools { mode, tools } }) => {
+            let names = tools.into_iter().map(|tool| tool.function.name).collect();
+            ToolChoice::Allowed { names, required: mode == Some(Mode::Required) }
+        }
+    })
+}
+
+impl ChosenTools {
+    /// The keys decide the form, so that an error can name the field at fault.
+    fn read(value: Value) -> Result<Self, Error> {
+        const FORMS: &str =
             r#"expected "auto", "none", "required", or {"type": "function", "function": {"name": …}}"#;
-        Err(Error::invalid("", forms))
+        let has = |key| !value[key].is_null();
+        match value {
+            Value::String(word) => Ok(Self::Word(word)),
+            _ if value["type"] == "allowed_tools" || has("allowed_tools") => {
+                json::read(value).map(Self::Allowed)
+            }
+            _ if value["type"] == "custom" => {
+                Err(Error::invalid("type", "custom tools are not supported; offer a function"))
+            }
+            _ if has("function") => json::read(value).map(Self::Function),
+            _ if has("name") => json::read(value).map(|function| Self::Function(Function { function })),
+            _ => Err(Error::invalid("", FORMS)),
+        }
     }
 }

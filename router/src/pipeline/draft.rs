@@ -1,8 +1,8 @@
 //! Turns an input into a prompt: tools are planned, images fetched, the template run, the text tokenized.
 
 use tengen_images::{ImageError, ImageRequest, PreparedImage};
-use tengen_output::{ChatPlan, Template, plan_chat};
-use tengen_prompt::{Content, Detail, Image, Limit, Prompt, Renderer};
+
+use tengen_prompt::{ChatPlan, Content, Detail, Image, Limit, Prompt, Renderer};
 
 use super::request::{MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOOLS};
 use super::{Call, Chat, Input, Pipeline, Settings, at_most};
@@ -23,12 +23,7 @@ pub fn compose(chat: &mut Chat, renderer: &Renderer) -> Result<ChatPlan, Error> 
         "bytes",
     )?;
     renderer.accept(conversation)?;
-    let template = Template {
-        source: renderer.source(!conversation.tools.is_empty()),
-        render: &|probe| renderer.render_as_sent(probe).ok(),
-        exact: renderer.is_exact(),
-    };
-    Ok(plan_chat(conversation, &chat.tools, template)?)
+    Ok(renderer.plan_chat(conversation, &chat.tools)?)
 }
 
 /// An input that lacks only its pictures and its tokens.

@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-use tengen_output::{Format, ToolSettings};
+use tengen_output::Format;
+use tengen_prompt::ToolSettings;
 use tengen_prompt::{Content, Conversation};
 use tengen_proto::{Logprobs, Sampling};
 

@@ -31,7 +31,7 @@ pub struct Llava {
 impl Llava {
     pub fn new(files: &ProcessorFiles) -> Result<Self, FileError> {
         // Older processor files have no patch size, so the encoder's own config decides.
-        let (default_tile, default_patch) = match files.config::<serde::de::IgnoredAny>("vision_config")? {
+        let (default_tile, default_patch) = match files.config::<serde_json::Value>("vision_config")? {
             None => (336, 14),
             Some(tower) if tower["model_type"] == "siglip_vision_model" => (224, 16),
             Some(_) => (224, 32),

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::scanner::{Scan, Scanner, escape};
-use super::{Draft, Progress};
+use super::{PartialCall, Progress};
 
 /// No key, name or id of a call is this long, so what has one is text, and should not be held back.
 const MAX_LABEL: usize = 1024;
@@ -43,21 +43,21 @@ impl JsonCall {
         Self { part: Part::BareObject, ..Self::default() }
     }
 
-    pub fn push(&mut self, c: char, draft: &mut Draft) -> Progress {
+    pub fn push(&mut self, c: char, partial: &mut PartialCall) -> Progress {
         // A line break typed as it is in a string is a common slip, and has one meaning.
         if c < ' ' && self.scanner.in_string() {
             let mut escaped = String::new();
             escape(c, &mut escaped);
-            let mut progress = escaped.chars().map(|c| self.push(c, draft));
+            let mut progress = escaped.chars().map(|c| self.push(c, partial));
             return progress.find(|progress| *progress != Progress::More).unwrap_or(Progress::More);
         }
         match self.part {
-            Part::Object | Part::BareObject => self.object(c, draft),
+            Part::Object | Part::BareObject => self.object(c, partial),
             _ if self.text.is_empty() && c.is_whitespace() => Progress::More,
             Part::Key | Part::CommaOrClose if self.text.is_empty() && c == '}' => {
-                if !draft.has_arguments {
-                    draft.arguments.push_str("{}");
-                    draft.has_arguments = true;
+                if !partial.has_arguments {
+                    partial.arguments.push_str("{}");
+                    partial.has_arguments = true;
                 }
                 Progress::Ended
             }
@@ -67,9 +67,9 @@ impl JsonCall {
             Part::Colon(_) | Part::CommaOrClose => Progress::Broken,
             Part::Value(Field::Arguments) if self.text.is_empty() && c == '{' => {
                 self.enter(Part::Object);
-                self.object(c, draft)
+                self.object(c, partial)
             }
-            Part::Key | Part::Value(_) => self.collect(c, draft),
+            Part::Key | Part::Value(_) => self.collect(c, partial),
         }
     }
 
@@ -78,13 +78,13 @@ impl JsonCall {
         Progress::More
     }
 
-    fn object(&mut self, c: char, draft: &mut Draft) -> Progress {
+    fn object(&mut self, c: char, partial: &mut PartialCall) -> Progress {
         let scan = self.scanner.push(c);
         if scan == Scan::Broken {
             return Progress::Broken;
         }
-        draft.arguments.push(c);
-        draft.has_arguments = scan == Scan::Ended;
+        partial.arguments.push(c);
+        partial.has_arguments = scan == Scan::Ended;
         match (scan, self.part) {
             (Scan::Ended, Part::BareObject) => Progress::Ended,
             (Scan::Ended, _) => self.enter(Part::CommaOrClose),
@@ -92,7 +92,7 @@ impl JsonCall {
         }
     }
 
-    fn collect(&mut self, c: char, draft: &mut Draft) -> Progress {
+    fn collect(&mut self, c: char, partial: &mut PartialCall) -> Progress {
         let scan = self.scanner.push(c);
         if scan != Scan::EndedBefore {
             self.text.push(c);
@@ -103,32 +103,32 @@ impl JsonCall {
             Scan::More | Scan::Broken => return Progress::Broken,
             Scan::Ended | Scan::EndedBefore => {}
         }
-        let Some(next) = serde_json::from_str(&self.text).ok().and_then(|value| self.take(value, draft))
+        let Some(next) = serde_json::from_str(&self.text).ok().and_then(|value| self.take(value, partial))
         else {
             return Progress::Broken;
         };
         self.enter(next);
-        if scan == Scan::EndedBefore { self.push(c, draft) } else { Progress::More }
+        if scan == Scan::EndedBefore { self.push(c, partial) } else { Progress::More }
     }
 
     /// Takes a finished key or value, and says what follows it. Anything that a call has no place
     /// for makes the whole thing text, where it is not lost.
-    fn take(&self, value: Value, draft: &mut Draft) -> Option<Part> {
+    fn take(&self, value: Value, partial: &mut PartialCall) -> Option<Part> {
         match (self.part, value) {
             (Part::Key, Value::String(key)) => {
                 return Some(Part::Colon(match key.as_str() {
-                    "name" if draft.name.is_none() => Field::Name,
-                    "arguments" | "parameters" if !draft.has_arguments => Field::Arguments,
+                    "name" if partial.name.is_none() => Field::Name,
+                    "arguments" | "parameters" if !partial.has_arguments => Field::Arguments,
                     "id" | "type" => Field::Ignored,
                     _ => return None,
                 }));
             }
-            (Part::Value(Field::Name), Value::String(name)) => draft.name = Some(name),
+            (Part::Value(Field::Name), Value::String(name)) => partial.name = Some(name),
             (Part::Value(Field::Arguments), Value::Null) => {}
             (Part::Value(Field::Arguments), Value::String(quoted)) => {
                 serde_json::from_str::<Value>(&quoted).ok().filter(Value::is_object)?;
-                draft.arguments = quoted;
-                draft.has_arguments = true;
+                partial.arguments = quoted;
+                partial.has_arguments = true;
             }
             (Part::Value(Field::Ignored), Value::String(_) | Value::Number(_) | Value::Null) => {}
             _ => return None,

@@ -2,7 +2,7 @@
 
 mod json;
 mod scanner;
-pub(crate) mod syntax;
+
 mod tagged;
 mod types;
 
@@ -11,15 +11,15 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use json::JsonCall;
-use syntax::{ARGS, CALL_ID, FUNCTION, Syntax, TOOL_CALL_END};
 use tagged::TaggedCall;
-pub(crate) use types::Spelling;
+use tengen_prompt::formats::{ARGS, CALL_ID, CallBody, CallFormat, FUNCTION, TOOL_CALL_END};
+pub(crate) use types::ValueEncoding;
 
 use crate::event::{Event, Sink};
 use crate::grammar::Kinds;
 use crate::held::Held;
 
-/// A call that was announced cannot be taken back. So one that no grammar vouches for waits until
+/// A call that was announced cannot be taken back. So one that no grammar enforces waits until
 /// it is whole, or until its arguments are this many bytes and worth streaming.
 const UNCHECKED_BYTES: usize = 1024;
 
@@ -27,10 +27,10 @@ const UNCHECKED_BYTES: usize = 1024;
 const MAX_LEAD: usize = 256;
 
 /// What a reply may call, and how.
-pub(crate) struct Offer {
-    pub syntax: Syntax,
-    /// Each function by name, and for Qwen3-Coder, how its parameters are written.
-    pub functions: HashMap<String, HashMap<String, Spelling>>,
+pub(crate) struct CallRules {
+    pub format: &'static CallFormat,
+    /// Each function by name, and for tagged calls, how its parameters are written.
+    pub functions: HashMap<String, HashMap<String, ValueEncoding>>,
     /// A grammar guarantees that calls are well formed.
     pub enforced: bool,
     /// It also allows nothing but calls.
@@ -42,22 +42,22 @@ pub(crate) struct Offer {
     pub parallel: bool,
 }
 
-impl Offer {
+impl CallRules {
     /// A grammar takes over only after the usual opener, so under one no other counts.
     fn openers(&self) -> &'static [&'static str] {
-        let openers = self.syntax.openers();
+        let openers = self.format.openers;
         if self.enforced { &openers[..1] } else { openers }
     }
 
-    fn spelling(&self, function: &str, parameter: &str) -> Spelling {
+    fn encoding(&self, function: &str, parameter: &str) -> ValueEncoding {
         let known = self.functions.get(function).and_then(|parameters| parameters.get(parameter));
-        known.copied().unwrap_or(Spelling::Guess(Kinds::ANY))
+        known.copied().unwrap_or(ValueEncoding::Guess(Kinds::ANY))
     }
 }
 
 /// The call being read.
 #[derive(Clone, Default)]
-struct Draft {
+struct PartialCall {
     name: Option<String>,
     /// JSON that has not been sent.
     arguments: String,
@@ -90,11 +90,11 @@ enum State {
 /// Takes a character at a time, so how the text is cut cannot matter.
 #[derive(Clone)]
 pub(crate) struct CallReader {
-    offer: Arc<Offer>,
+    rules: Arc<CallRules>,
     state: State,
     /// Text not yet sent in any form. It is the reply's text if the call it seems to start fails.
     held: Held,
-    draft: Draft,
+    partial: PartialCall,
     calls: usize,
     has_text: bool,
     /// A call was announced, and its arguments never became whole.
@@ -102,16 +102,16 @@ pub(crate) struct CallReader {
 }
 
 impl CallReader {
-    pub fn new(offer: Arc<Offer>) -> Self {
-        let (held, draft) = Default::default();
-        Self { offer, state: State::Text, held, draft, calls: 0, has_text: false, broke_off: false }
+    pub fn new(rules: Arc<CallRules>) -> Self {
+        let (held, partial) = Default::default();
+        Self { rules, state: State::Text, held, partial, calls: 0, has_text: false, broke_off: false }
     }
 
     /// Breaks when the only call allowed is complete.
     pub fn push(&mut self, text: &str, sink: &mut Sink) -> ControlFlow<()> {
         for c in text.chars() {
             self.step(c, sink);
-            if self.calls > 0 && !self.offer.parallel {
+            if self.calls > 0 && !self.rules.parallel {
                 return ControlFlow::Break(());
             }
         }
@@ -119,14 +119,14 @@ impl CallReader {
     }
 
     pub fn finish(&mut self, sink: &mut Sink) {
-        if self.draft.opened {
+        if self.partial.opened {
             self.abandon(None, sink);
         }
         let closing = matches!(self.state, State::Between) && TOOL_CALL_END.starts_with(self.held.trimmed());
         // What is left of a forced reply is the markup of a call that the token limit cut off.
-        if !closing && !self.offer.forced {
+        if !closing && !self.rules.forced {
             let rest = self.held.take();
-            self.say(rest, sink);
+            self.emit_text(rest, sink);
         }
     }
 
@@ -135,10 +135,10 @@ impl CallReader {
             State::Text => return self.text(c, sink),
             State::Between => return self.between(c, sink),
             State::Lead(_) => self.lead(c),
-            State::Json(call) => call.push(c, &mut self.draft),
-            State::Tagged(call) => call.push(c, &mut self.draft, &self.offer),
+            State::Json(call) => call.push(c, &mut self.partial),
+            State::Tagged(call) => call.push(c, &mut self.partial, &self.rules),
         };
-        let offered = self.draft.name.as_ref().map(|name| self.offer.functions.contains_key(name));
+        let offered = self.partial.name.as_ref().map(|name| self.rules.functions.contains_key(name));
         if progress == Progress::Broken
             || offered == Some(false)
             || (progress == Progress::Ended && offered.is_none())
@@ -148,16 +148,16 @@ impl CallReader {
         self.held.push(c);
         self.send(sink);
         if progress == Progress::Ended {
-            (self.state, self.held, self.draft) = (State::Between, Held::default(), Draft::default());
+            (self.state, self.held, self.partial) = (State::Between, Held::default(), PartialCall::default());
         }
     }
 
     fn text(&mut self, c: char, sink: &mut Sink) {
         self.held.push(c);
-        if self.has_text && !self.offer.after_text {
+        if self.has_text && !self.rules.after_text {
             let text = self.held.take();
-            self.say(text, sink);
-        } else if !self.open(self.offer.unmarked && !self.has_text) {
+            self.emit_text(text, sink);
+        } else if !self.open(self.rules.unmarked && !self.has_text) {
             self.release(sink);
         }
     }
@@ -167,7 +167,7 @@ impl CallReader {
         if self.open(true) {
             return;
         }
-        let mut markers = self.offer.openers().iter().chain(&[TOOL_CALL_END]);
+        let mut markers = self.rules.openers().iter().chain(&[TOOL_CALL_END]);
         match self.held.trimmed() {
             "," | ";" | "]" | "}" | TOOL_CALL_END => self.held = Held::default(),
             start if markers.any(|marker| marker.starts_with(start)) => {}
@@ -179,7 +179,7 @@ impl CallReader {
     fn open(&mut self, unmarked: bool) -> bool {
         self.state = match self.held.trimmed() {
             "{" if unmarked => State::Json(JsonCall::default()),
-            opener if !self.offer.openers().contains(&opener) => return false,
+            opener if !self.rules.openers().contains(&opener) => return false,
             FUNCTION => State::Tagged(TaggedCall::default()),
             _ => State::Lead(String::new()),
         };
@@ -188,32 +188,32 @@ impl CallReader {
 
     fn lead(&mut self, c: char) -> Progress {
         let State::Lead(lead) = &mut self.state else { return Progress::Broken };
-        let syntax = self.offer.syntax;
+        let format = self.rules.format;
         match (lead.as_str(), c) {
             ("" | "[", _) if c.is_whitespace() => {}
             ("" | "[", '{') => self.state = State::Json(JsonCall::default()),
             ("", '[') => lead.push(c),
-            (head, '{') if syntax.is_mistral() => {
+            (head, '{') if format.reads_named => {
                 let head = head.trim_end();
                 let head = head.strip_suffix(ARGS).unwrap_or(head);
                 let (name, id) = head.split_once(CALL_ID).unwrap_or((head, ""));
                 if !id.chars().all(char::is_alphanumeric) {
                     return Progress::Broken;
                 }
-                self.draft.name = Some(name.trim_end().to_owned());
+                self.partial.name = Some(name.trim_end().to_owned());
                 let mut call = JsonCall::bare_arguments();
-                call.push(c, &mut self.draft);
+                call.push(c, &mut self.partial);
                 self.state = State::Json(call);
             }
             _ => {
                 lead.push(c);
-                let plausible = match syntax {
-                    Syntax::QwenCoder => FUNCTION.starts_with(lead.as_str()),
-                    _ => syntax.is_mistral() && lead.len() <= MAX_LEAD,
+                let plausible = match format.body {
+                    CallBody::Tagged => FUNCTION.starts_with(lead.as_str()),
+                    _ => format.reads_named && lead.len() <= MAX_LEAD,
                 };
                 if !plausible {
                     return Progress::Broken;
-                } else if lead == FUNCTION && syntax == Syntax::QwenCoder {
+                } else if lead == FUNCTION && format.body == CallBody::Tagged {
                     self.state = State::Tagged(TaggedCall::default());
                 }
             }
@@ -223,32 +223,35 @@ impl CallReader {
 
     /// Sends as much of the call as can be trusted.
     fn send(&mut self, sink: &mut Sink) {
-        let draft = &mut self.draft;
-        let Some(name) = draft.name.as_ref().filter(|_| !draft.sent) else { return };
-        let threshold = if self.offer.enforced { 0 } else { UNCHECKED_BYTES };
-        if !draft.opened && (draft.has_arguments || draft.arguments.len() > threshold) {
-            draft.opened = true;
+        let partial = &mut self.partial;
+        let Some(name) = partial.name.as_ref().filter(|_| !partial.sent) else { return };
+        let threshold = if self.rules.enforced { 0 } else { UNCHECKED_BYTES };
+        if !partial.opened && (partial.has_arguments || partial.arguments.len() > threshold) {
+            partial.opened = true;
             sink.push(Event::CallOpened { index: self.calls, id: fresh_id(), name: name.clone() });
         }
-        if draft.opened {
+        if partial.opened {
             self.held = Held::default();
-            sink.push(Event::Arguments { index: self.calls, fragment: std::mem::take(&mut draft.arguments) });
-            draft.sent = draft.has_arguments;
-            self.calls += usize::from(draft.sent);
+            sink.push(Event::Arguments {
+                index: self.calls,
+                fragment: std::mem::take(&mut partial.arguments),
+            });
+            partial.sent = partial.has_arguments;
+            self.calls += usize::from(partial.sent);
         }
     }
 
     /// Gives up on the call being read, at the character `c` or at the end of the reply. What has not
     /// been sent as a call goes on as text.
     fn abandon(&mut self, c: Option<char>, sink: &mut Sink) {
-        let draft = std::mem::take(&mut self.draft);
+        let partial = std::mem::take(&mut self.partial);
         let state = std::mem::replace(&mut self.state, State::Between);
-        if !draft.opened {
+        if !partial.opened {
             c.into_iter().for_each(|c| self.held.push(c));
             return self.release(sink);
         }
         let mut rest = self.held.take();
-        if !draft.sent {
+        if !partial.sent {
             if let State::Tagged(call) = &state {
                 rest.push_str(call.unread());
             }
@@ -261,11 +264,11 @@ impl CallReader {
 
     fn release(&mut self, sink: &mut Sink) {
         self.state = State::Text;
-        let text = self.held.release(self.offer.openers());
-        self.say(text, sink);
+        let text = self.held.release(self.rules.openers());
+        self.emit_text(text, sink);
     }
 
-    fn say(&mut self, mut text: String, sink: &mut Sink) {
+    fn emit_text(&mut self, mut text: String, sink: &mut Sink) {
         if self.calls > 0 && !self.has_text {
             text = text.trim_start().to_owned();
         }

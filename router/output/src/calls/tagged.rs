@@ -3,10 +3,10 @@
 use serde_json::Value;
 
 use super::scanner::{Scan, Scanner, escape};
-use super::syntax::{FUNCTION_END, PARAMETER, TOOL_CALL_END, VALUE_ENDS};
-use super::types::Spelling;
-use super::{Draft, Offer, Progress};
+use super::types::ValueEncoding;
+use super::{CallRules, PartialCall, Progress};
 use crate::held::partial_marker;
+use tengen_prompt::formats::{FUNCTION_END, PARAMETER, TOOL_CALL_END, VALUE_ENDS};
 
 const MAX_LABEL: usize = 1024;
 
@@ -26,7 +26,7 @@ enum Part {
     Tag,
     Key,
     Value {
-        spelling: Spelling,
+        encoding: ValueEncoding,
         started: bool,
         /// Follows a value for as long as it is JSON, since a tag inside a JSON string ends nothing.
         json: Option<Scanner>,
@@ -34,17 +34,17 @@ enum Part {
 }
 
 impl TaggedCall {
-    pub fn push(&mut self, c: char, draft: &mut Draft, offer: &Offer) -> Progress {
+    pub fn push(&mut self, c: char, partial: &mut PartialCall, rules: &CallRules) -> Progress {
         match self.part {
-            Part::Name | Part::Key if c == '>' => self.take_label(draft, offer),
+            Part::Name | Part::Key if c == '>' => self.take_label(partial, rules),
             Part::Name | Part::Key if c == '\n' || self.text.len() > MAX_LABEL => return Progress::Broken,
             Part::Name | Part::Key => self.text.push(c),
             Part::Tag if self.text.is_empty() && c.is_whitespace() => {}
             Part::Tag => {
                 self.text.push(c);
-                return self.take_tag(draft);
+                return self.take_tag(partial);
             }
-            Part::Value { .. } => return self.value(c, draft),
+            Part::Value { .. } => return self.value(c, partial),
         }
         Progress::More
     }
@@ -54,27 +54,27 @@ impl TaggedCall {
         &self.text
     }
 
-    fn take_label(&mut self, draft: &mut Draft, offer: &Offer) {
+    fn take_label(&mut self, partial: &mut PartialCall, rules: &CallRules) {
         let label = std::mem::take(&mut self.text).trim().to_owned();
-        let Some(name) = &draft.name else {
-            draft.name = Some(label);
-            draft.arguments.push('{');
+        let Some(name) = &partial.name else {
+            partial.name = Some(label);
+            partial.arguments.push('{');
             self.part = Part::Tag;
             return;
         };
-        let spelling = offer.spelling(name, &label);
+        let encoding = rules.encoding(name, &label);
         if std::mem::replace(&mut self.has_parameters, true) {
-            draft.arguments.push_str(", ");
+            partial.arguments.push_str(", ");
         }
-        draft.arguments.push_str(&format!("{}: ", Value::String(label)));
-        if spelling == Spelling::Text {
-            draft.arguments.push('"');
+        partial.arguments.push_str(&format!("{}: ", Value::String(label)));
+        if encoding == ValueEncoding::Text {
+            partial.arguments.push('"');
         }
-        let json = spelling.may_be_json().then(Scanner::default);
-        self.part = Part::Value { spelling, started: false, json };
+        let json = encoding.may_be_json().then(Scanner::default);
+        self.part = Part::Value { encoding, started: false, json };
     }
 
-    fn take_tag(&mut self, draft: &mut Draft) -> Progress {
+    fn take_tag(&mut self, partial: &mut PartialCall) -> Progress {
         match self.text.as_str() {
             PARAMETER => {
                 self.text.clear();
@@ -82,8 +82,8 @@ impl TaggedCall {
                 Progress::More
             }
             FUNCTION_END | TOOL_CALL_END => {
-                draft.arguments.push('}');
-                draft.has_arguments = true;
+                partial.arguments.push('}');
+                partial.has_arguments = true;
                 Progress::Ended
             }
             start if [PARAMETER, FUNCTION_END, TOOL_CALL_END].iter().any(|tag| tag.starts_with(start)) => {
@@ -96,8 +96,8 @@ impl TaggedCall {
         }
     }
 
-    fn value(&mut self, c: char, draft: &mut Draft) -> Progress {
-        let Part::Value { spelling, started, json } = &mut self.part else { return Progress::Broken };
+    fn value(&mut self, c: char, partial: &mut PartialCall) -> Progress {
+        let Part::Value { encoding, started, json } = &mut self.part else { return Progress::Broken };
         // The line breaks on either side of a value are layout.
         if !std::mem::replace(started, true) && c == '\n' {
             return Progress::More;
@@ -107,25 +107,25 @@ impl TaggedCall {
         let quoted = json.as_ref().is_some_and(Scanner::in_string);
 
         let Some(end) = VALUE_ENDS.iter().find(|end| !quoted && self.text.ends_with(**end)) else {
-            if *spelling == Spelling::Text {
+            if *encoding == ValueEncoding::Text {
                 let settled = self.text.len() - partial_marker(&self.text, &VALUE_ENDS);
-                self.text.drain(..settled).for_each(|c| escape(c, &mut draft.arguments));
+                self.text.drain(..settled).for_each(|c| escape(c, &mut partial.arguments));
             }
             return Progress::More;
         };
         self.text.truncate(self.text.len() - end.len());
-        if *spelling == Spelling::Text {
-            self.text.chars().for_each(|c| escape(c, &mut draft.arguments));
-            draft.arguments.push('"');
+        if *encoding == ValueEncoding::Text {
+            self.text.chars().for_each(|c| escape(c, &mut partial.arguments));
+            partial.arguments.push('"');
         } else {
-            draft.arguments.push_str(&spelling.to_json(&self.text));
+            partial.arguments.push_str(&encoding.to_json(&self.text));
         }
         self.part = Part::Tag;
         self.text.clear();
         match end.trim_start() {
             tag @ (PARAMETER | FUNCTION_END) => {
                 self.text.push_str(tag);
-                self.take_tag(draft)
+                self.take_tag(partial)
             }
             _ => Progress::More,
         }

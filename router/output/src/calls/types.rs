@@ -6,7 +6,7 @@ use crate::grammar::{Kinds, plain_text};
 
 /// How one parameter's value is written between its tags.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Spelling {
+pub(crate) enum ValueEncoding {
     /// A string, without quotes or escapes.
     Text,
     /// JSON if it reads as one of these kinds, and otherwise a string without quotes.
@@ -15,7 +15,7 @@ pub(crate) enum Spelling {
     Json,
 }
 
-impl Spelling {
+impl ValueEncoding {
     /// `root` is the whole schema of the parameters, which `schema` may refer into.
     pub fn of(schema: &Value, root: &Value) -> Self {
         match Kinds::of(schema, root) {
@@ -24,7 +24,7 @@ impl Spelling {
         }
     }
 
-    /// The spelling that a grammar for a normalised `schema` enforces.
+    /// The encoding that a grammar for a normalised `schema` enforces.
     pub fn enforced(schema: &Value, root: &Value) -> Self {
         if plain_text(schema, root).is_some() { Self::of(schema, root) } else { Self::Json }
     }

@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use serde_json::{Map, Value};
 
 use super::Kinds;
-use super::kinds::MAX_VISITS;
-use super::references::{resolve, target};
-use super::weight::MAX_MEMBERS;
+
+use super::keywords::MAX_MEMBERS;
+use super::references::{MAX_VISITS, resolve, target};
 
 fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
@@ -63,22 +63,22 @@ pub(super) fn exclusion<'a>(branches: &'a [Value], root: &'a Value, closed: bool
     if branches.len() > MAX_VISITS {
         return None;
     }
-    let shapes: Vec<Shape> = branches.iter().map(|branch| Shape::of(branch, root, closed)).collect();
-    let objects = || shapes.iter().filter(|shape| shape.kinds.overlaps(Kinds::OBJECT));
-    let tags = objects().next().and_then(|shape| shape.schema["properties"].as_object());
+    let summaries: Vec<Branch> = branches.iter().map(|branch| Branch::of(branch, root, closed)).collect();
+    let objects = || summaries.iter().filter(|branch| branch.kinds.overlaps(Kinds::OBJECT));
+    let tags = objects().next().and_then(|branch| branch.schema["properties"].as_object());
     let tag = tags.into_iter().flat_map(Map::keys).take(MAX_VISITS).find(|tag| {
         let mut seen = HashSet::new();
-        objects().all(|shape| {
-            constants(target(&shape.schema["properties"][tag], root))
+        objects().all(|branch| {
+            constants(target(&branch.schema["properties"][tag], root))
                 .is_some_and(|constants| constants.into_iter().all(|constant| seen.insert(constant)))
         })
     });
 
     let apart = |tagged: bool| {
-        let excludes_others = |(index, shape): (usize, &Shape)| {
-            shapes.iter().enumerate().all(|(at, other)| at == index || shape.excludes(other, tagged))
+        let excludes_others = |(index, branch): (usize, &Branch)| {
+            summaries.iter().enumerate().all(|(at, other)| at == index || branch.excludes(other, tagged))
         };
-        shapes.iter().enumerate().all(excludes_others)
+        summaries.iter().enumerate().all(excludes_others)
     };
     if apart(false) {
         Some(Exclusion::Inherent)
@@ -87,7 +87,7 @@ pub(super) fn exclusion<'a>(branches: &'a [Value], root: &'a Value, closed: bool
     }
 }
 
-struct Shape<'a> {
+struct Branch<'a> {
     schema: &'a Value,
     kinds: Kinds,
     constants: Option<HashSet<String>>,
@@ -95,7 +95,7 @@ struct Shape<'a> {
     properties: Option<HashSet<&'a str>>,
 }
 
-impl<'a> Shape<'a> {
+impl<'a> Branch<'a> {
     fn of(branch: &'a Value, root: &'a Value, closed: bool) -> Self {
         let schema = target(branch, root);
         let plain = ["allOf", "anyOf", "oneOf"].iter().all(|keyword| schema[keyword].is_null());

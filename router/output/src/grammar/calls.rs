@@ -5,39 +5,41 @@ use serde_json::{Value, json};
 use super::lark::{ANYTHING, Lark, literal};
 use super::references::resolve;
 use super::{Kinds, Schema};
-use crate::calls::syntax::*;
+use tengen_prompt::formats::*;
 
 /// The calls that follow the first one's opener.
-pub(super) fn calls(lark: &mut Lark, syntax: Syntax, functions: &[(&str, &Schema)], several: bool) -> String {
+pub(super) fn calls(
+    lark: &mut Lark,
+    format: &CallFormat,
+    functions: &[(&str, &Schema)],
+    several: bool,
+) -> String {
     let options: Vec<String> =
-        functions.iter().map(|(name, schema)| call(lark, syntax, name, schema)).collect();
+        functions.iter().map(|(name, schema)| call(lark, format, name, schema)).collect();
     let call = lark.rule(&options.join(" | "));
-    let (before, between, after) = match syntax {
-        Syntax::Hermes | Syntax::QwenCoder => ("", format!("\n{TOOL_CALL}"), ""),
-        Syntax::Taught => (r"/\n?\[/", ", ".into(), r#""]</tool_call>""#),
-        Syntax::Llama3 => ("", "; ".into(), ""),
-        Syntax::MistralList => (r"/ ?\[/", ", ".into(), r#""]""#),
-        Syntax::MistralNamed => ("", TOOL_CALLS.into(), ""),
-    };
-    let more = if several { format!("({} {call})*", literal(&between)) } else { String::new() };
+    let [before, after] =
+        format.list.map(|[start, end]| [format!("/{start}/"), literal(end)]).unwrap_or_default();
+    let more = if several { format!("({} {call})*", literal(format.separator)) } else { String::new() };
     lark.rule(&format!("{before} {call} {more} {after}"))
 }
 
-fn call(lark: &mut Lark, syntax: Syntax, name: &str, schema: &Schema) -> String {
-    let head = format!("{{\"name\": {}, \"arguments\": ", Value::from(name));
-    let tagged = (syntax == Syntax::QwenCoder).then(|| tagged_parameters(lark, schema)).flatten();
-    let (head, tail) = match syntax {
+fn call(lark: &mut Lark, format: &CallFormat, name: &str, schema: &Schema) -> String {
+    let [before, after] = format.around;
+    let tagged = (format.body == CallBody::Tagged).then(|| tagged_parameters(lark, schema)).flatten();
+    let (head, tail) = match format.body {
         _ if tagged.is_some() => {
-            (literal(&format!("\n{FUNCTION}{name}>\n")), format!("{FUNCTION_END}\n{TOOL_CALL_END}"))
+            (literal(&format!("{before}{FUNCTION}{name}>\n")), format!("{FUNCTION_END}{after}"))
         }
-        Syntax::Hermes | Syntax::QwenCoder => (literal(&format!("\n{head}")), format!("}}\n{TOOL_CALL_END}")),
-        Syntax::MistralList | Syntax::Taught => (literal(&head), "}".into()),
-        Syntax::MistralNamed => {
+        CallBody::Json | CallBody::Tagged => (
+            literal(&format!("{before}{{\"name\": {}, \"arguments\": ", Value::from(name))),
+            format!("}}{after}"),
+        ),
+        CallBody::Named => {
             let id = format!("({} /[a-zA-Z0-9]{{9}}/)?", literal(CALL_ID));
             (lark.terminal(&format!("{} {id} {}", literal(name), literal(ARGS))), String::new())
         }
         // With no marker before it, a call must be cut into the same lexemes as an answer in JSON.
-        Syntax::Llama3 => return lark.json(whole_call(name, schema)),
+        CallBody::BareJson => return lark.json(whole_call(name, schema)),
     };
     let arguments = tagged.unwrap_or_else(|| lark.json(schema.json.clone()));
     format!("{head} {arguments} {}", literal(&tail))

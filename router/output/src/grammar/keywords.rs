@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use super::Kinds;
-use super::weight::MAX_MEMBERS;
-use crate::error::excerpt;
+
+use tengen_prompt::excerpt;
 
 /// Keywords that constrain a value in a way that a grammar cannot.
 const UNSUPPORTED: [&str; 12] = [
@@ -25,6 +25,8 @@ const UNSUPPORTED: [&str; 12] = [
 const FORMATS: [&str; 10] =
     ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
 
+/// The most properties in one object, and items in one tuple or constant. The work is their square.
+pub(super) const MAX_MEMBERS: usize = 1_000;
 /// No reply is long enough to tell a larger count from this one.
 const MAX_COUNT: u64 = 1 << 24;
 

@@ -2,10 +2,7 @@
 
 use serde_json::Value;
 
-use super::references::resolve;
-
-/// References can make a small schema a huge tree, so a look at one visits this many nodes at most.
-pub(super) const MAX_VISITS: usize = 256;
+use super::references::{MAX_VISITS, resolve};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Kinds(u8);

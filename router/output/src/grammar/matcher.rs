@@ -7,7 +7,7 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 
 use crate::Vocabulary;
-use crate::error::excerpt;
+use tengen_prompt::excerpt;
 
 /// The trie of all tokens, and what the compiler works out from it once.
 pub(crate) struct Compiler(ParserFactory);

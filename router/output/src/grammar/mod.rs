@@ -23,9 +23,9 @@ use serde_json::{Value, json};
 use weight::{MAX_WEIGHT, weigh};
 
 use crate::Error;
-use crate::calls::syntax::Syntax;
-use crate::reasoning::{self, Thinking};
-use crate::tools::{Calls, Function};
+use crate::reasoning::Thinking;
+use tengen_prompt::formats::{CallBody, ReasoningFormat};
+use tengen_prompt::{CallPlan, Function};
 
 const MAX_REGEX_BYTES: usize = 64 << 10;
 
@@ -43,11 +43,12 @@ pub enum Format {
 
 pub(crate) struct Grammar<'a> {
     pub format: Option<&'a Format>,
-    pub calls: Option<&'a Calls>,
+    pub calls: Option<&'a CallPlan>,
     /// The schemas of the functions in `calls`, in order.
     pub arguments: &'a [Schema],
     /// The grammar of the answer starts where thinking ends.
     pub thinking: Thinking,
+    pub reasoning: &'a ReasoningFormat,
     /// The reply's first space never reaches the client.
     pub strips_space: bool,
 }
@@ -98,9 +99,9 @@ impl Grammar<'_> {
     }
 
     fn thought(&self, lark: &mut Lark) -> String {
-        let mut rest = || format!(r"{} /\n{{1,2}}/?", lark.through(ANYTHING, reasoning::CLOSE));
+        let mut rest = || format!(r"{} /\n{{1,2}}/?", lark.through(ANYTHING, self.reasoning.close));
         match self.thinking {
-            Thinking::Possible => format!("({} {})?", literal(reasoning::OPEN), rest()),
+            Thinking::Possible => format!("({} {})?", literal(self.reasoning.open), rest()),
             Thinking::Open => rest(),
             Thinking::Over => String::new(),
         }
@@ -119,18 +120,18 @@ impl Grammar<'_> {
         })
     }
 
-    fn calls(&self, calls: &Calls, lark: &mut Lark) -> String {
+    fn calls(&self, calls: &CallPlan, lark: &mut Lark) -> String {
         let names = calls.functions.iter().map(|function| function.name.as_str());
         let functions: Vec<_> = names.zip(self.arguments).collect();
-        let body = calls::calls(lark, calls.syntax, &functions, calls.several);
-        let opener = calls.syntax.openers()[0];
-        let unmarked = calls.syntax == Syntax::Llama3;
+        let body = calls::calls(lark, calls.format, &functions, calls.several);
+        let opener = calls.format.openers[0];
+        let unmarked = calls.format.body == CallBody::BareJson;
         if calls.required || self.format.is_some() {
             return format!("{} {}{} {body}", self.space(), literal(opener), if unmarked { "?" } else { "" });
         }
 
         // Text is free up to an opener. It cannot start as a thought or a call would.
-        let thought = (self.thinking == Thinking::Possible).then_some(reasoning::OPEN);
+        let thought = (self.thinking == Thinking::Possible).then_some(self.reasoning.open);
         let taken = thought.into_iter().chain(unmarked.then_some("{"));
         let exclusions: String =
             taken.map(|start| format!(r" & ~(/\s*/ {} {ANYTHING})", literal(start))).collect();
@@ -149,7 +150,7 @@ impl Grammar<'_> {
         let functions = self.calls.iter().flat_map(|calls| &calls.functions).zip(self.arguments);
         let fault = functions
             .take_while(|_| Instant::now() < deadline)
-            .find_map(|(function, schema): (&Function, _)| Some(function.fault(blame(schema)?)));
+            .find_map(|(function, schema): (&Function, _)| Some(Error::parameters(function, blame(schema)?)));
         fault.unwrap_or_else(|| match (self.format, self.calls) {
             (Some(Format::Regex(_)), _) => Error::Format(format!("the regex cannot be enforced: {reason}")),
             (_, Some(_)) => Error::tools("tools", format!("cannot be enforced together: {reason}")),

@@ -6,10 +6,10 @@ use std::collections::{HashMap, HashSet};
 use serde_json::{Map, Value, json};
 
 use super::analysis::{Exclusion, Named, can_end, exclusion, named_properties, requires};
+use super::keywords::MAX_MEMBERS;
 use super::references::resolve;
-use super::weight::MAX_MEMBERS;
 use super::{Kinds, keywords};
-use crate::error::excerpt;
+use tengen_prompt::excerpt;
 
 /// The most subschemas in one schema, and the most `$ref` targets among them.
 const MAX_SUBSCHEMAS: usize = 10_000;
@@ -290,7 +290,7 @@ impl<'a> Rewriter<'a> {
         Ok(format!("{DEFINITIONS}{number}").into())
     }
 
-    /// A grammar can offer alternatives, but cannot keep a value from fitting two of them. So `oneOf`
+    /// A grammar can rules alternatives, but cannot keep a value from fitting two of them. So `oneOf`
     /// becomes `anyOf` where that cannot happen. The compiler tries to prove the rest.
     fn one_of(&mut self, branches: &'a [Value], scope: Scope) -> Result<(&'static str, Value), String> {
         let exclusion = exclusion(branches, self.root, scope == Scope::Alone);

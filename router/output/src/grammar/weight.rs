@@ -10,9 +10,6 @@ use super::schema::{Schema, subschemas};
 /// The most nodes that a request's schemas may expand to.
 pub(super) const MAX_WEIGHT: f64 = 100_000.0;
 
-/// The most properties in one object, and items in one tuple or constant. The work is their square.
-pub(super) const MAX_MEMBERS: usize = 1_000;
-
 /// Each pair of an object's `patternProperties` is checked for overlap.
 const PATTERN_PAIR_WEIGHT: f64 = 20.0;
 

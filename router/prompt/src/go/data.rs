@@ -7,10 +7,11 @@ use gotmpl::Value;
 use serde_json::{Value as Json, json};
 
 use super::marks;
-use crate::draft::Turn;
-use crate::template::Context;
-use crate::text::{Origin, Text};
-use crate::{ToolCall, budget};
+use crate::ToolCall;
+use crate::context::Context;
+use crate::turns::Turn;
+use tengen_jinja::budget;
+use tengen_jinja::{Origin, Text};
 
 /// A struct keeps its JSON under this key, which no field expression can name.
 const AS_JSON: &str = "";
@@ -135,38 +136,38 @@ fn structure<const N: usize>(json: &Json, origin: Origin, fields: [(&str, Value)
 /// Go's JSON: compact, with sorted keys.
 pub(super) fn write_json(value: &Value, out: &mut Text) {
     let quote = |encoded: &str, out: &mut Text| {
-        out.push_str("\"");
+        out.push_template("\"");
         out.push(&marks::decode(encoded).map_runs(|run| {
             let quoted = Json::from(run).to_string();
             escape_html(&quoted[1..quoted.len() - 1])
         }));
-        out.push_str("\"");
+        out.push_template("\"");
     };
     match value {
         Value::String(text) => quote(text, out),
         Value::List(items) => {
-            out.push_str("[");
+            out.push_template("[");
             for (index, item) in items.iter().enumerate() {
-                out.push_str(if index > 0 { "," } else { "" });
+                out.push_template(if index > 0 { "," } else { "" });
                 write_json(item, out);
             }
-            out.push_str("]");
+            out.push_template("]");
         }
         Value::Map(fields) => match fields.get(AS_JSON) {
             Some(Value::String(printed)) => out.push(&marks::decode(printed)),
             _ => {
-                out.push_str("{");
+                out.push_template("{");
                 for (index, (name, value)) in fields.iter().enumerate() {
-                    out.push_str(if index > 0 { "," } else { "" });
+                    out.push_template(if index > 0 { "," } else { "" });
                     quote(name, out);
-                    out.push_str(":");
+                    out.push_template(":");
                     write_json(value, out);
                 }
-                out.push_str("}");
+                out.push_template("}");
             }
         },
-        Value::Nil | Value::Function(_) => out.push_str("null"),
-        scalar => out.push_str(&scalar.to_string()),
+        Value::Nil | Value::Function(_) => out.push_template("null"),
+        scalar => out.push_template(&scalar.to_string()),
     }
 }
 

@@ -7,8 +7,8 @@ use jiff::civil::Date;
 
 use super::data::{string, write_json};
 use super::marks;
-use crate::budget::{self, BYTES_PER_STEP};
-use crate::text::Text;
+use tengen_jinja::Text;
+use tengen_jinja::budget::{self, BYTES_PER_STEP};
 
 /// Names that no template can spell.
 pub(super) const PAY: &str = "(pay)";

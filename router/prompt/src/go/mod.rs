@@ -11,10 +11,11 @@ use std::fmt;
 use gotmpl::TemplateError;
 use gotmpl::parse::{ListNode, Parser};
 
-use crate::draft::Turn;
-use crate::template::Context;
-use crate::text::Text;
-use crate::{Error, budget};
+use crate::Error;
+use crate::context::Context;
+use crate::turns::Turn;
+use tengen_jinja::Text;
+use tengen_jinja::budget;
 
 /// No template can define this name: it cannot be told from the template itself.
 const ROOT: &str = "";
@@ -57,7 +58,7 @@ impl Template {
         let mut output = Output(String::new());
         match self.program.execute_template_fmt(&mut output, ROOT, &data) {
             Ok(()) => Ok(marks::decode(&output.0)),
-            Err(error) => Err(budget::spend(0).err().unwrap_or_else(|| convert(error))),
+            Err(error) => Err(budget::spend(0).err().map_or_else(|| convert(error), Error::from)),
         }
     }
 }

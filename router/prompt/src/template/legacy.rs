@@ -1,9 +1,9 @@
 //! Runs a template that knows only `system`, `prompt` and `response`, once for each exchange.
 
 use super::{CONTINUE_TAG, Context, Template, cut_at_tag};
-use crate::draft::Turn;
-use crate::text::{Origin, Text};
+use crate::turns::Turn;
 use crate::{Error, Role};
+use tengen_jinja::{Origin, Text};
 
 #[derive(Default)]
 struct Exchange {
@@ -39,7 +39,7 @@ pub(super) fn render(template: &Template, turns: &[Turn], context: Context) -> R
         let open = last && (response.is_none() || context.conversation.continues());
         let mut response = response.unwrap_or_default();
         if open {
-            response.push_str(CONTINUE_TAG);
+            response.push_template(CONTINUE_TAG);
         }
         let system = if last { &system } else { &Text::default() };
         let mut text = template

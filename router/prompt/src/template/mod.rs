@@ -4,13 +4,14 @@ mod legacy;
 mod probe;
 mod variables;
 
-use jiff::civil::DateTime;
 use serde_json::{Map, Value};
+use tengen_jinja as jinja;
 
-use crate::draft::{Part, Turn};
-use crate::text::Text;
-use crate::{Conversation, Error, Role, go, jinja};
-pub(crate) use probe::Habits;
+use crate::context::Context;
+use crate::turns::{Part, Turn};
+use crate::{Error, Role, go};
+pub(crate) use probe::TemplateCapabilities;
+use tengen_jinja::Text;
 
 /// transformers' own tag, so that a template that looks at the text behaves as it does there.
 const CONTINUE_TAG: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -18,28 +19,12 @@ const CONTINUE_TAG: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 pub(crate) struct Template {
     source: String,
     program: Program,
-    pub habits: Habits,
+    pub capabilities: TemplateCapabilities,
 }
 
 enum Program {
     Jinja(jinja::Template),
     Go(go::Template),
-}
-
-/// What a template reads besides the messages.
-#[derive(Clone, Copy)]
-pub(crate) struct Context<'a> {
-    pub conversation: &'a Conversation,
-    pub named_tokens: &'a Map<String, Value>,
-    /// Stands for an image in content that is a string.
-    pub image_marker: &'a str,
-    pub now: DateTime,
-}
-
-impl Context<'_> {
-    fn adds_generation_prompt(&self) -> bool {
-        !self.conversation.continues() && self.conversation.add_generation_prompt != Some(false)
-    }
 }
 
 impl Template {
@@ -52,8 +37,8 @@ impl Template {
     }
 
     fn probed(program: Program, source: String, named_tokens: &Map<String, Value>) -> Self {
-        let mut template = Self { source, program, habits: Habits::default() };
-        probe::learn_habits(&mut template, named_tokens);
+        let mut template = Self { source, program, capabilities: TemplateCapabilities::default() };
+        probe::probe_capabilities(&mut template, named_tokens);
         template
     }
 
@@ -102,17 +87,18 @@ impl Template {
         let Some(Part::Text(last)) = parts.iter_mut().rfind(|part| matches!(part, Part::Text(_))) else {
             return Err(Error::invalid("messages", "the last message has no text to continue"));
         };
-        last.push_str(CONTINUE_TAG);
+        last.push_template(CONTINUE_TAG);
         cut_at_tag(&self.render_messages(&tagged, context)?)
     }
 
     fn render_messages(&self, turns: &[Turn], context: Context) -> Result<Text, Error> {
         match &self.program {
-            Program::Jinja(template) => template
-                .render(turns.len(), context.now, || variables::for_messages(turns, &self.habits, context)),
+            Program::Jinja(template) => Ok(template.render(turns.len(), context.now, || {
+                variables::for_messages(turns, &self.capabilities, context)
+            })?),
             Program::Go(template) => {
                 let (system, turns) = match turns {
-                    [first, rest @ ..] if first.role == Role::System && self.habits.has_system_slot => {
+                    [first, rest @ ..] if first.role == Role::System && self.capabilities.has_system_slot => {
                         (first.flattened(context.image_marker), rest)
                     }
                     _ => (Text::default(), turns),
@@ -126,7 +112,7 @@ impl Template {
     fn render_slots(&self, slots: &[(&str, &Text)], context: Context) -> Result<Text, Error> {
         match &self.program {
             Program::Jinja(template) => {
-                template.render(1, context.now, || variables::for_slots(slots, context))
+                Ok(template.render(1, context.now, || variables::for_slots(slots, context))?)
             }
             Program::Go(template) => template.render(slots, &[], context),
         }

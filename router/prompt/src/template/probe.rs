@@ -5,14 +5,14 @@ use std::cell::Cell;
 use serde_json::{Map, Value, json};
 
 use super::{Context, Program, Template};
-use crate::draft::Draft;
-use crate::text::{Origin, Text};
+use crate::turns::Annotated;
 use crate::{Chunk, Content, Conversation, Error, Image, Message, Role, ToolCall};
+use tengen_jinja::{Origin, Text};
 
 const WORD: &str = "PROBE7f3a";
 
 #[derive(Debug, Default)]
-pub(crate) struct Habits {
+pub(crate) struct TemplateCapabilities {
     pub content: ContentStyle,
     /// False for a template that prints no message at all, and so is not expected to.
     pub shows_messages: bool,
@@ -37,7 +37,7 @@ pub(crate) enum ContentStyle {
     Both,
 }
 
-pub(super) fn learn_habits(template: &mut Template, named_tokens: &Map<String, Value>) {
+pub(super) fn probe_capabilities(template: &mut Template, named_tokens: &Map<String, Value>) {
     // A request can bring a template, so one that runs away gets a single budget, not one for each probe.
     let ran_away = Cell::new(false);
     let render = |template: &Template, conversation: Conversation| {
@@ -46,7 +46,7 @@ pub(super) fn learn_habits(template: &mut Template, named_tokens: &Map<String, V
         }
         let now = jiff::civil::date(2026, 1, 1).into();
         let context = Context { conversation: &conversation, named_tokens, image_marker: "<image>", now };
-        let rendered = template.render(&Draft::new(&conversation, 0).turns, context);
+        let rendered = template.render(&Annotated::new(&conversation, 0).turns, context);
         ran_away.set(matches!(rendered, Err(Error::Runaway(_))));
         rendered.ok()
     };
@@ -56,11 +56,11 @@ pub(super) fn learn_habits(template: &mut Template, named_tokens: &Map<String, V
     let word = || Chunk::Text(WORD.into());
 
     let [string, parts] = [ContentStyle::String, ContentStyle::Parts].map(|style| {
-        template.habits.content = style;
+        template.capabilities.content = style;
         render(template, user(vec![word()])).filter(|text| text.contains(WORD))
     });
-    template.habits.shows_messages = string.is_some() || parts.is_some();
-    template.habits.content = match (string.is_some_and(unquoted), parts.is_some_and(unquoted)) {
+    template.capabilities.shows_messages = string.is_some() || parts.is_some();
+    template.capabilities.content = match (string.is_some_and(unquoted), parts.is_some_and(unquoted)) {
         _ if !template.is_standard() => ContentStyle::String,
         (_, false) => ContentStyle::String,
         (false, true) => ContentStyle::Parts,
@@ -68,29 +68,29 @@ pub(super) fn learn_habits(template: &mut Template, named_tokens: &Map<String, V
     };
 
     if matches!(template.program, Program::Go(_)) || template.is_legacy() {
-        template.habits.has_system_slot = true;
+        template.capabilities.has_system_slot = true;
         let messages = vec![Message::new(Role::System, WORD), Message::new(Role::User, "a")];
         let shown = render(template, Conversation::new(messages)).is_some_and(|text| text.contains(WORD));
-        template.habits.has_system_slot = shown || template.is_legacy();
+        template.capabilities.has_system_slot = shown || template.is_legacy();
     }
 
     let with_image = render(template, user(vec![Chunk::Image(Image::default()), word()]));
-    let reads_chunks = template.habits.content != ContentStyle::String || !template.is_standard();
+    let reads_chunks = template.capabilities.content != ContentStyle::String || !template.is_standard();
     let without = render(template, user(vec![word()]));
-    template.habits.shows_images =
+    template.capabilities.shows_images =
         reads_chunks && with_image.as_deref().is_some_and(|text| Some(text) != without.as_deref());
-    template.habits.marks_images = (with_image.iter().flat_map(Text::runs))
-        .any(|(run, origin)| origin == Origin::Image(0) && !run.trim().is_empty());
+    template.capabilities.marks_images = (with_image.iter().flat_map(Text::runs))
+        .any(|(run, origin)| origin == Origin::Placeholder(0) && !run.trim().is_empty());
 
     let mut round_trip = render(template, tool_round_trip());
     if round_trip.is_none() {
-        template.habits.arguments_as_text = true;
+        template.capabilities.arguments_as_text = true;
         round_trip = render(template, tool_round_trip());
-        template.habits.arguments_as_text = round_trip.is_some();
+        template.capabilities.arguments_as_text = round_trip.is_some();
     }
     let offer = render(template, Conversation { tools: tool_round_trip().tools, ..user(vec![word()]) });
-    template.habits.shows_tools = offer.as_ref().is_some_and(|text| text.contains("probe_offered"));
-    template.habits.shows_messages |= offer.as_ref().is_some_and(|text| text.contains(WORD));
+    template.capabilities.shows_tools = offer.as_ref().is_some_and(|text| text.contains("probe_offered"));
+    template.capabilities.shows_messages |= offer.as_ref().is_some_and(|text| text.contains(WORD));
 
     let roles = [Role::System, Role::User, Role::Assistant, Role::User];
     let chats = [0, 1].map(|first| {
@@ -101,7 +101,10 @@ pub(super) fn learn_habits(template: &mut Template, named_tokens: &Map<String, V
     });
     let probes = chats.into_iter().chain([with_image, round_trip, offer]).flatten();
     for text in probes {
-        template.habits.written.extend(text.runs().map(|(run, origin)| origin.piece().map_or(run, |_| "\0")));
+        template
+            .capabilities
+            .written
+            .extend(text.runs().map(|(run, origin)| origin.piece().map_or(run, |_| "\0")));
     }
 }
 

@@ -3,15 +3,20 @@
 use indexmap::IndexSet;
 
 use super::Context;
-use super::probe::{ContentStyle, Habits};
-use crate::draft::{Part, Turn};
-use crate::jinja::{Value, Variables};
-use crate::text::{Origin, Text};
-use crate::{Error, Role, ToolCall};
+use super::probe::{ContentStyle, TemplateCapabilities};
+use crate::turns::{Part, Turn};
+use crate::{Role, ToolCall};
+use tengen_jinja::Error;
+use tengen_jinja::{Origin, Text};
+use tengen_jinja::{Value, Variables};
 
-pub(super) fn for_messages(turns: &[Turn], habits: &Habits, context: Context) -> Result<Variables, Error> {
+pub(super) fn for_messages(
+    turns: &[Turn],
+    capabilities: &TemplateCapabilities,
+    context: Context,
+) -> Result<Variables, Error> {
     let mut variables = shared(context)?;
-    let messages = turns.iter().map(|turn| message(turn, habits, context.image_marker));
+    let messages = turns.iter().map(|turn| message(turn, capabilities, context.image_marker));
     variables.push(("messages".into(), Value::list(messages.collect::<Result<_, _>>()?)?));
     Ok(variables)
 }
@@ -40,12 +45,12 @@ fn shared(context: Context) -> Result<Variables, Error> {
     Ok(variables)
 }
 
-fn message(turn: &Turn, habits: &Habits, image_marker: &str) -> Result<Value, Error> {
+fn message(turn: &Turn, capabilities: &TemplateCapabilities, image_marker: &str) -> Result<Value, Error> {
     let client = |text| Value::from(Text::new(text, Origin::CLIENT));
     let mut fields = vec![("role".into(), turn.role.as_str().into())];
     fields.extend(turn.tool_call_id.map(|id| ("tool_call_id".into(), client(id))));
     fields.extend(turn.name.map(|name| ("name".into(), client(name))));
-    fields.push(("content".into(), content(turn, habits.content, image_marker)?));
+    fields.push(("content".into(), content(turn, capabilities.content, image_marker)?));
     if let Some(reasoning) = &turn.reasoning {
         let reasoning = Value::from(reasoning.clone());
         fields.extend(
@@ -53,7 +58,7 @@ fn message(turn: &Turn, habits: &Habits, image_marker: &str) -> Result<Value, Er
         );
     }
     if !turn.calls.is_empty() {
-        let calls = turn.calls.iter().map(|(call, origin)| tool_call(call, *origin, habits));
+        let calls = turn.calls.iter().map(|(call, origin)| tool_call(call, *origin, capabilities));
         fields.push(("tool_calls".into(), Value::list(calls.collect::<Result<_, _>>()?)?));
     }
     for (name, value) in turn.extra.iter().copied().flatten().filter(|(_, value)| !value.is_null()) {
@@ -83,15 +88,15 @@ fn content(turn: &Turn, style: ContentStyle, image_marker: &str) -> Result<Value
             Value::dict([("type".into(), "text".into()), ("text".into(), text.clone().into())])
         }
         Part::Image(image) => {
-            Value::dict([("type".into(), Text::new("image", Origin::Image(*image)).into())])
+            Value::dict([("type".into(), Text::new("image", Origin::Placeholder(*image)).into())])
         }
     });
     Value::list(parts.collect::<Result<_, _>>()?)
 }
 
-fn tool_call(call: &ToolCall, origin: Origin, habits: &Habits) -> Result<Value, Error> {
+fn tool_call(call: &ToolCall, origin: Origin, capabilities: &TemplateCapabilities) -> Result<Value, Error> {
     let mut arguments = Value::from_json_object(&call.arguments, origin)?;
-    if habits.arguments_as_text {
+    if capabilities.arguments_as_text {
         arguments = arguments.to_json()?.into();
     }
     let function = [("name".into(), Text::new(&call.name, origin).into()), ("arguments".into(), arguments)];

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::Encoder;
-use crate::text::{Origin, Span};
+use tengen_jinja::{Origin, Span};
 
 pub(crate) struct Controls {
     tokens: HashMap<u32, Control>,
@@ -35,8 +35,8 @@ impl Controls {
     pub(super) fn allow(&self, id: u32, spans: &[Span]) -> bool {
         self.tokens.get(&id).is_none_or(|control| {
             spans.iter().all(|span| match span.origin {
-                Origin::Template | Origin::Image(_) => true,
-                Origin::Assistant(_) => control.open_to_assistant,
+                Origin::Template | Origin::Placeholder(_) => true,
+                Origin::Trusted(_) => control.open_to_assistant,
                 Origin::Client(_) => false,
             })
         })

@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use tokenizers::{Model, Normalizer, OffsetType, PreTokenizedString, PreTokenizer, Token, Tokenizer};
 
-use crate::text::Text;
 use crate::{Error, Prompt};
 use added::AddedTokens;
 pub(crate) use controls::Controls;
+use tengen_jinja::Text;
 
 /// Tokenizing takes about a hundred bytes of memory for each byte, so a longer text is first measured in windows.
 const HUGE_BYTES: usize = 1 << 20;

@@ -1,5 +1,6 @@
 //! The pipeline through its public interface, one module for each group of rules.
 
+mod errors;
 mod files;
 mod images;
 mod layouts;

@@ -1,0 +1,150 @@
+//! Finds out what a template does with tools, by giving it some.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+
+use crate::{Conversation, Message, Role, ToolCall};
+use serde_json::json;
+
+use crate::formats::{CallFormat, GENERIC, HERMES};
+
+const MAX_KEPT_PROBES: usize = 256;
+const OFFERED: &str = "probe_offered";
+const CALLED: [&str; 2] = ["probe_first", "probe_second"];
+const RESULT: &str = "probe_result";
+
+/// A chat template, as far as a probe needs it.
+pub struct ProbedTemplate<'a> {
+    pub source: &'a str,
+    /// Renders a conversation as it is, or gives `None` if the template refuses it.
+    pub render: &'a dyn Fn(&Conversation) -> Option<String>,
+    /// A template that has any notion of tools gets them as sent, even if it loses or refuses some.
+    pub exact: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct ToolSupport {
+    pub format: &'static CallFormat,
+    pub shows_tools: bool,
+    pub shows_calls: bool,
+    pub shows_parallel_calls: bool,
+    /// It writes out messages whose role is `tool`, in a way that the model knows.
+    pub shows_results: bool,
+    /// Call ids must be nine letters or digits.
+    pub short_ids: bool,
+}
+
+impl ToolSupport {
+    pub fn probe(conversation: &Conversation, template: &ProbedTemplate) -> Self {
+        let render =
+            |calls: usize, id_prefix: &str| (template.render)(&sample(conversation, calls, id_prefix));
+        let shows = |text: &Option<String>, word| text.as_ref().is_some_and(|text| text.contains(word));
+        let one_call = render(1, "probe000");
+        let as_sent = template.exact && template.source.to_lowercase().contains("tool");
+        let offers = shows(&render(0, ""), OFFERED);
+        // A model that is taught the format in the system text must see past calls in the same one.
+        let native = offers || conversation.tools.is_empty();
+
+        let rendered = one_call.as_deref().and_then(|text| CallFormat::recognise(text, CALLED[0]));
+        let format = rendered.or_else(|| CallFormat::recognise(template.source, CALLED[0]));
+        let unknown = if offers { &HERMES } else { &GENERIC };
+        let format = format.filter(|_| native).unwrap_or(unknown);
+        let shows_calls = native && shows(&one_call, CALLED[0]) && shows(&one_call, RESULT);
+        Self {
+            format,
+            shows_tools: as_sent || offers,
+            shows_calls: as_sent || shows_calls,
+            shows_parallel_calls: as_sent || shows(&render(2, "probe000"), CALLED[1]),
+            shows_results: offers && shows(&one_call, RESULT),
+            short_ids: format.short_ids || (shows_calls && render(1, "call_probe_long_").is_none()),
+        }
+    }
+}
+
+/// What the probes have found. They run at load, and once more for each new set of template variables,
+/// since a variable can switch a template's tools on or off.
+#[derive(Default)]
+pub(crate) struct ToolProbes(Mutex<HashMap<blake3::Hash, ToolSupport>>);
+
+impl ToolProbes {
+    /// `sent_tools` says whether the request had tools, even if they are no longer in the conversation.
+    pub fn get(
+        &self,
+        conversation: &Conversation,
+        sent_tools: bool,
+        template: &ProbedTemplate,
+    ) -> ToolSupport {
+        let Conversation { tools, kwargs, go_template, .. } = conversation;
+        let key =
+            blake3::hash(json!([sent_tools, tools.is_empty(), kwargs, go_template]).to_string().as_bytes());
+        let known = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(support) = known().get(&key) {
+            return *support;
+        }
+        let support = ToolSupport::probe(conversation, template);
+        let mut known = known();
+        if known.len() < MAX_KEPT_PROBES {
+            known.insert(key, support);
+        }
+        support
+    }
+}
+
+/// A question, and that many calls with their results. It has tools if the real conversation has,
+/// since a model may keep another template for that case.
+fn sample(real: &Conversation, calls: usize, id_prefix: &str) -> Conversation {
+    let tool = json!({"type": "function", "function": {
+        "name": OFFERED,
+        "description": "Looks a city up.",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string", "description": "Its name."}},
+            "required": ["city"],
+        },
+    }});
+    let call = |(index, name): (usize, &&str)| ToolCall {
+        id: Some(format!("{id_prefix}{index}")),
+        name: (*name).into(),
+        arguments: [("city".into(), "Oslo".into())].into_iter().collect(),
+    };
+    let tool_calls: Vec<ToolCall> = CALLED.iter().take(calls).enumerate().map(call).collect();
+    let result =
+        |call: &ToolCall| Message { tool_call_id: call.id.clone(), ..Message::new(Role::Tool, RESULT) };
+    let results: Vec<Message> = tool_calls.iter().map(result).collect();
+    let turn = (calls > 0).then(|| Message { tool_calls, ..Message::new(Role::Assistant, "") });
+    Conversation {
+        messages: [Message::new(Role::User, "Where is it?")].into_iter().chain(turn).chain(results).collect(),
+        tools: Vec::from_iter((!real.tools.is_empty()).then_some(tool)),
+        kwargs: real.kwargs.clone(),
+        go_template: real.go_template.clone(),
+        ..Conversation::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn a_template_is_probed_once_for_each_set_of_variables() {
+        let renders = Cell::new(0);
+        let render = |conversation: &Conversation| {
+            renders.set(renders.get() + 1);
+            conversation.kwargs.contains_key("with_tools").then(|| format!("{conversation:?}"))
+        };
+        let (probes, template) =
+            (ToolProbes::default(), ProbedTemplate { source: "", render: &render, exact: false });
+        let plain = Conversation { tools: vec![json!({})], ..Conversation::default() };
+        let switched = Conversation {
+            kwargs: [("with_tools".into(), true.into())].into_iter().collect(),
+            ..plain.clone()
+        };
+        let shown =
+            || [&plain, &switched].map(|conversation| probes.get(conversation, true, &template).shows_tools);
+        assert_eq!(shown(), [false, true]);
+        assert!(renders.take() > 0);
+        assert_eq!((shown(), renders.get()), ([false, true], 0));
+    }
+}
