@@ -19,6 +19,8 @@ pub enum Length {
     Exactly(usize),
 }
 
+pub type Outcomes = Vec<Result<Exchange>>;
+
 /// A request that was answered in full.
 pub struct Exchange {
     pub sent: Instant,

@@ -5,6 +5,7 @@ mod options;
 mod plot;
 mod prompts;
 mod report;
+mod scenario;
 mod sweep;
 mod table;
 mod workload;
@@ -25,7 +26,8 @@ use crate::{
     options::{Cache, Options},
     prompts::Prompts,
     report::{Report, Row},
-    workload::{Round, Scenario},
+    scenario::Scenario,
+    workload::Round,
 };
 
 #[tokio::main(flavor = "current_thread")]
@@ -86,7 +88,7 @@ async fn race(options: &Options, servers: &[Server], seed: u64) -> Result<Vec<Ro
                 for &cache in passes {
                     progress.set_message(format!("{scenario}, round {round}: {}, {cache}", server.name));
                     let prompts = Prompts::new(round_seed(seed, scenario, round));
-                    rounds[cache as usize].push(scenario.run(server, prompts, &options.shape).await?);
+                    rounds[cache as usize].push(scenario.run(server, prompts, &options.sizes).await?);
                     progress.inc(1);
                 }
             }

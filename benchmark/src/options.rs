@@ -7,7 +7,7 @@ use clap::{ArgAction, Args, Parser, ValueEnum, value_parser};
 use reqwest::Url;
 use serde::Serialize;
 
-use crate::workload::{Scenario, Workload};
+use crate::scenario::{Scenario, Workload};
 
 const LARGEST_PICTURE_SIDE: u32 = 8192;
 
@@ -60,7 +60,8 @@ pub struct Options {
     pub context: Vec<NonZeroUsize>,
 
     #[command(flatten)]
-    pub shape: Shape,
+    #[serde(rename = "shape")]
+    pub sizes: SweepSizes,
 
     #[command(flatten)]
     pub requests: Requests,
@@ -69,7 +70,7 @@ pub struct Options {
 /// What the conversations of a sweep look like.
 #[derive(Args, Serialize)]
 #[command(next_help_heading = "Sweeps")]
-pub struct Shape {
+pub struct SweepSizes {
     /// Length of each user turn, before the chat template
     #[arg(long, value_name = "TOKENS", default_value_t = 100)]
     pub prompt_tokens: usize,

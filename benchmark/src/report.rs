@@ -7,7 +7,8 @@ use serde::Serialize;
 use crate::{
     client::{Exchange, Server},
     options::{Cache, Options},
-    workload::{Round, Scenario},
+    scenario::Scenario,
+    workload::Round,
 };
 
 #[derive(Serialize)]

@@ -8,10 +8,9 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep_until};
 
 use crate::{
-    client::{Length, Server},
-    options::Shape,
+    client::{Length, Outcomes, Server},
+    options::SweepSizes,
     prompts::{Prompts, REQUEST_TOKENS, message},
-    workload::Outcomes,
 };
 
 const CONVERSATIONS_FOR_A_CLIENT: usize = 2;
@@ -21,21 +20,21 @@ const CONVERSATIONS_FOR_A_RATE: usize = 32;
 pub fn closed(
     server: &Server,
     mut prompts: Prompts,
-    shape: &Shape,
+    sizes: &SweepSizes,
     clients: usize,
 ) -> Result<impl Future<Output = Outcomes>> {
-    let scripts = scripts(&mut prompts, shape, CONVERSATIONS_FOR_A_CLIENT * clients)?;
-    Ok(stream::iter(scripts).map(|script| converse(server, script, shape)).buffer_unordered(clients).concat())
+    let scripts = scripts(&mut prompts, sizes, CONVERSATIONS_FOR_A_CLIENT * clients)?;
+    Ok(stream::iter(scripts).map(|script| converse(server, script, sizes)).buffer_unordered(clients).concat())
 }
 
 /// Conversations start at random times, whether or not the server keeps up.
 pub fn open(
     server: &Server,
     mut prompts: Prompts,
-    shape: &Shape,
+    sizes: &SweepSizes,
     rate: f64,
 ) -> Result<impl Future<Output = Outcomes>> {
-    let scripts = scripts(&mut prompts, shape, CONVERSATIONS_FOR_A_RATE)?;
+    let scripts = scripts(&mut prompts, sizes, CONVERSATIONS_FOR_A_RATE)?;
     Ok(async move {
         let (start, mut offset) = (Instant::now(), Duration::ZERO);
         let conversations = scripts.into_iter().map(|script| {
@@ -43,7 +42,7 @@ pub fn open(
             offset += prompts.pause(rate);
             async move {
                 sleep_until(arrival).await;
-                converse(server, script, shape).await
+                converse(server, script, sizes).await
             }
         });
         join_all(conversations).await.into_iter().flatten().collect()
@@ -51,21 +50,21 @@ pub fn open(
 }
 
 /// The user's turns of each conversation.
-fn scripts(prompts: &mut Prompts, shape: &Shape, usual_count: usize) -> Result<Vec<Vec<Value>>> {
+fn scripts(prompts: &mut Prompts, sizes: &SweepSizes, usual_count: usize) -> Result<Vec<Vec<Value>>> {
     let mut turn = |turn| {
-        let text = prompts.story(shape.prompt_tokens.saturating_sub(REQUEST_TOKENS));
-        let pictures = if turn == 0 { shape.images } else { 0 };
-        Ok(message("user", prompts.illustrated(text, pictures, shape.image_size)?))
+        let text = prompts.story(sizes.prompt_tokens.saturating_sub(REQUEST_TOKENS));
+        let pictures = if turn == 0 { sizes.images } else { 0 };
+        Ok(message("user", prompts.illustrated(text, pictures, sizes.image_size)?))
     };
-    let count = shape.conversations.map_or(usual_count, NonZeroUsize::get);
-    (0..count).map(|_| (0..shape.turns.get()).map(&mut turn).collect()).collect()
+    let count = sizes.conversations.map_or(usual_count, NonZeroUsize::get);
+    (0..count).map(|_| (0..sizes.turns.get()).map(&mut turn).collect()).collect()
 }
 
-async fn converse(server: &Server, script: Vec<Value>, shape: &Shape) -> Outcomes {
+async fn converse(server: &Server, script: Vec<Value>, sizes: &SweepSizes) -> Outcomes {
     let (mut history, mut outcomes) = (Vec::new(), Outcomes::new());
     for turn in script {
         history.push(turn);
-        outcomes.push(server.chat(&history, Length::Exactly(shape.output_tokens.get())).await);
+        outcomes.push(server.chat(&history, Length::Exactly(sizes.output_tokens.get())).await);
         let Some(Ok(exchange)) = outcomes.last() else { break };
         history.push(message("assistant", exchange.text.clone()));
     }

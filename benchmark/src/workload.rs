@@ -1,21 +1,19 @@
 //! What each workload sends, and the one figure that it is judged by.
 
-use std::{
-    fmt,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use clap::ValueEnum;
+
 use futures_util::future::join_all;
-use serde::Serialize;
+
 use serde_json::Value;
 use tokio::sync::oneshot;
 
 use crate::{
-    client::{Exchange, Length, Server},
-    options::Shape,
+    client::{Exchange, Length, Outcomes, Server},
+    options::SweepSizes,
     prompts::{Prompts, REQUEST_TOKENS, message},
+    scenario::{Scenario, Workload},
     sweep,
 };
 
@@ -23,67 +21,6 @@ const REPLY_TOKENS: usize = 128;
 /// A model may end its story early, so one stream is measured over up to this many.
 const MOST_SOLO_REQUESTS: usize = 20;
 const PIECES_BEFORE_STALL: usize = 10;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Workload {
-    /// Output speed of one stream
-    Solo,
-    /// Input speed on a 1,000-word prompt
-    Prefill,
-    /// Output speed of 16 clients together
-    Crowd,
-    /// A stream's longest silence while a 1,500-word prompt arrives
-    Stall,
-    /// Time to answer 8 clients with one 500-word system prompt
-    Shared,
-    /// Output speed when the reply repeats the prompt
-    Copy,
-    /// Time to the first token about a new picture
-    Picture,
-    /// Output speed of one stream, at each --context
-    Context,
-    /// Output speed of all clients, at each --concurrency
-    Concurrency,
-    /// Output speed of all clients, at each --rate
-    Rate,
-}
-
-impl Workload {
-    pub const RACE: [Self; 5] = [Self::Solo, Self::Prefill, Self::Crowd, Self::Stall, Self::Shared];
-
-    pub fn unit(self) -> &'static str {
-        match self {
-            Self::Stall => "ms",
-            Self::Shared | Self::Picture => "s",
-            _ => "tokens/s",
-        }
-    }
-
-    pub fn less_is_better(self) -> bool {
-        self.unit() != "tokens/s"
-    }
-}
-
-impl fmt::Display for Workload {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
-
-/// A workload, at one level if it is a sweep.
-#[derive(Clone, Copy, PartialEq, Serialize)]
-pub struct Scenario {
-    pub workload: Workload,
-    pub level: Option<f64>,
-}
-
-impl fmt::Display for Scenario {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}", self.workload)?;
-        self.level.map_or(Ok(()), |level| write!(formatter, " {level}"))
-    }
-}
 
 /// One pass of one scenario on one server.
 pub struct Round {
@@ -94,7 +31,7 @@ pub struct Round {
 }
 
 impl Scenario {
-    pub async fn run(self, server: &Server, mut prompts: Prompts, shape: &Shape) -> Result<Round> {
+    pub async fn run(self, server: &Server, mut prompts: Prompts, sizes: &SweepSizes) -> Result<Round> {
         let user = |content: String| vec![message("user", content)];
         let level = self.level.unwrap_or_default();
         let (outcomes, elapsed) = match self.workload {
@@ -114,15 +51,15 @@ impl Scenario {
                 together(server, [user(prompts.dictation(16))], Length::AtMost(REPLY_TOKENS)).await
             }
             Workload::Picture => {
-                let content = prompts.illustrated("What is in this picture?".into(), 1, shape.image_size)?;
+                let content = prompts.illustrated("What is in this picture?".into(), 1, sizes.image_size)?;
                 together(server, [vec![message("user", content)]], Length::AtMost(8)).await
             }
             Workload::Context => {
                 let chat = user(prompts.story((level as usize).saturating_sub(REQUEST_TOKENS)));
-                together(server, [chat], Length::Exactly(shape.output_tokens.get())).await
+                together(server, [chat], Length::Exactly(sizes.output_tokens.get())).await
             }
-            Workload::Concurrency => timed(sweep::closed(server, prompts, shape, level as usize)?).await,
-            Workload::Rate => timed(sweep::open(server, prompts, shape, level)?).await,
+            Workload::Concurrency => timed(sweep::closed(server, prompts, sizes, level as usize)?).await,
+            Workload::Rate => timed(sweep::open(server, prompts, sizes, level)?).await,
         };
 
         let mut round = Round { exchanges: Vec::new(), errors: Vec::new(), elapsed, figure: None };
@@ -161,8 +98,6 @@ impl Round {
         })
     }
 }
-
-pub type Outcomes = Vec<Result<Exchange>>;
 
 fn tokens_after_first(exchange: &Exchange) -> u64 {
     exchange.output_tokens.saturating_sub(1)

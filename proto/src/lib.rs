@@ -4,6 +4,9 @@ mod features;
 
 pub use features::FeatureLayout;
 
+mod ids;
+pub use ids::{BlockId, ImageSlotId, SlotId};
+
 mod sampling;
 mod socket;
 

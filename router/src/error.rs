@@ -1,32 +1,8 @@
-//! The one error that a request can end with, and its spelling in each dialect.
+//! The one error that a request can end with. Each dialect has its own spelling of it.
 
 use std::fmt::Display;
 
-use axum::Json;
-use axum::http::{HeaderValue, StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use serde::Serialize;
-use utoipa::ToSchema;
-
-/// Which family of clients a route serves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dialect {
-    OpenAi,
-    Tgi,
-    Ollama,
-}
-
-impl Dialect {
-    pub fn of(path: &str) -> Self {
-        if path.starts_with("/v1/") {
-            Self::OpenAi
-        } else if path.starts_with("/api/") {
-            Self::Ollama
-        } else {
-            Self::Tgi
-        }
-    }
-}
+use axum::http::StatusCode;
 
 /// What went wrong, as far as a client's code can act on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,27 +31,25 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub fn status(self, dialect: Dialect) -> StatusCode {
-        match (self, dialect) {
-            (Self::Invalid | Self::TooLong | Self::Template, Dialect::Tgi) => {
-                StatusCode::UNPROCESSABLE_ENTITY
-            }
-            (Self::Invalid | Self::TooLong | Self::Template, _) => StatusCode::BAD_REQUEST,
-            (Self::Unauthorized, _) => StatusCode::UNAUTHORIZED,
-            (Self::Forbidden, _) => StatusCode::FORBIDDEN,
-            (Self::NotFound, _) => StatusCode::NOT_FOUND,
-            (Self::WrongMethod, _) => StatusCode::METHOD_NOT_ALLOWED,
-            (Self::Timeout, _) => StatusCode::REQUEST_TIMEOUT,
-            (Self::TooLarge, _) => StatusCode::PAYLOAD_TOO_LARGE,
-            (Self::Overloaded, _) => StatusCode::TOO_MANY_REQUESTS,
-            (Self::Unavailable, _) => StatusCode::SERVICE_UNAVAILABLE,
-            (Self::Generation, Dialect::Ollama) | (Self::Internal, _) => StatusCode::INTERNAL_SERVER_ERROR,
-            (Self::Generation, _) => StatusCode::FAILED_DEPENDENCY,
+    /// The usual status, from which a dialect may depart.
+    pub fn status(self) -> StatusCode {
+        match self {
+            Self::Invalid | Self::TooLong | Self::Template => StatusCode::BAD_REQUEST,
+            Self::Unauthorized => StatusCode::UNAUTHORIZED,
+            Self::Forbidden => StatusCode::FORBIDDEN,
+            Self::NotFound => StatusCode::NOT_FOUND,
+            Self::WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
+            Self::Timeout => StatusCode::REQUEST_TIMEOUT,
+            Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::Overloaded => StatusCode::TOO_MANY_REQUESTS,
+            Self::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+            Self::Generation => StatusCode::FAILED_DEPENDENCY,
         }
     }
 
-    /// TGI's `error_type`, from which Hugging Face's clients choose an exception.
-    fn tgi_type(self) -> &'static str {
+    /// The `error_type` from which Hugging Face's clients choose an exception.
+    pub fn error_type(self) -> &'static str {
         match self {
             Self::Invalid | Self::TooLong | Self::TooLarge => "validation",
             Self::Template => "template_error",
@@ -86,25 +60,6 @@ impl Kind {
             Self::Unavailable => "unavailable",
             Self::Generation => "generation",
             Self::Internal => "incomplete_generation",
-        }
-    }
-
-    fn tgi_prefix(self) -> &'static str {
-        match self {
-            Self::Invalid | Self::TooLong => "Input validation error: ",
-            Self::Template => "Template error: ",
-            Self::Generation => "Request failed during generation: ",
-            _ => "",
-        }
-    }
-
-    fn openai_type_and_code(self) -> (&'static str, Option<&'static str>) {
-        match self {
-            Self::TooLong => ("invalid_request_error", Some("context_length_exceeded")),
-            Self::Unauthorized => ("invalid_request_error", Some("invalid_api_key")),
-            Self::Overloaded => ("rate_limit_error", Some("rate_limit_exceeded")),
-            Self::Unavailable | Self::Generation | Self::Internal => ("server_error", None),
-            _ => ("invalid_request_error", None),
         }
     }
 }
@@ -142,29 +97,6 @@ impl Error {
     /// Adds to the end of the reason.
     pub fn and(self, more: impl Display) -> Self {
         Self { reason: format!("{}{more}", self.reason), ..self }
-    }
-
-    pub fn body(&self, dialect: Dialect) -> ErrorBody {
-        let error_type = self.kind.tgi_type();
-        match dialect {
-            Dialect::OpenAi => {
-                let (kind, code) = self.kind.openai_type_and_code();
-                let error = ErrorDetail { message: self.to_string(), kind, param: self.field.clone(), code };
-                ErrorBody::OpenAi(OpenAiError { error, error_type })
-            }
-            Dialect::Tgi => {
-                ErrorBody::Tgi(TgiError { error: format!("{}{self}", self.kind.tgi_prefix()), error_type })
-            }
-            Dialect::Ollama => ErrorBody::Ollama(OllamaError { error: self.to_string() }),
-        }
-    }
-
-    pub fn respond(&self, dialect: Dialect) -> Response {
-        let mut response = (self.kind.status(dialect), Json(self.body(dialect))).into_response();
-        if matches!(self.kind, Kind::Overloaded | Kind::Unavailable) {
-            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
-        }
-        response
     }
 }
 
@@ -208,40 +140,4 @@ impl From<tengen_output::Error> for Error {
             tengen_output::Error::Format(reason) => Self::new(Kind::Invalid, reason),
         }
     }
-}
-
-#[derive(Serialize)]
-#[serde(untagged)]
-pub enum ErrorBody {
-    OpenAi(OpenAiError),
-    Tgi(TgiError),
-    Ollama(OllamaError),
-}
-
-/// OpenAI's error, with TGI's `error_type` beside it so that both SDKs raise the right exception.
-#[derive(Serialize, ToSchema)]
-pub struct OpenAiError {
-    error: ErrorDetail,
-    error_type: &'static str,
-}
-
-#[derive(Serialize, ToSchema)]
-struct ErrorDetail {
-    message: String,
-    #[serde(rename = "type")]
-    kind: &'static str,
-    /// The request field at fault.
-    param: Option<String>,
-    code: Option<&'static str>,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct TgiError {
-    error: String,
-    error_type: &'static str,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct OllamaError {
-    error: String,
 }

@@ -11,7 +11,7 @@ pub fn opening(run: &Run) -> HeaderMap {
     let mut headers = HeaderMap::new();
     let characters: usize = run.prompts.iter().map(|prompt| prompt.characters).sum();
     let dropped: usize = run.prompts.iter().map(|prompt| prompt.dropped_messages).sum();
-    set(&mut headers, "x-compute-type", &run.call.pipeline().compute_type);
+    set(&mut headers, "x-compute-type", &run.handle.pipeline().compute_type);
     set(&mut headers, "x-compute-characters", characters);
     set_losses(&mut headers, dropped, run.prompts.iter().map(|prompt| prompt.omitted_parts).sum());
     headers
@@ -20,7 +20,7 @@ pub fn opening(run: &Run) -> HeaderMap {
 /// All of them, for a run that has finished.
 pub fn closing(run: &Run) -> HeaderMap {
     let mut headers = opening(run);
-    let (usage, total) = (&run.usage, run.call.elapsed());
+    let (usage, total) = (&run.usage, run.handle.elapsed());
     set(&mut headers, "x-compute-time", total.as_secs_f64());
     set(&mut headers, "x-total-time", total.as_millis());
     set(&mut headers, "x-validation-time", usage.validation.as_millis());

@@ -2,6 +2,7 @@
 //!
 //! Each dialect turns its wire types into one [`pipeline`] request, and that request's updates back.
 
+mod dialect;
 mod error;
 mod format;
 mod headers;
@@ -24,7 +25,7 @@ pub use options::{RouterArgs, RouterOptions};
 pub use render::{RenderArgs, render};
 
 use self::pipeline::Pipeline;
-use self::server::Application;
+use self::server::{Application, ServerOptions};
 
 /// The async threads only move bytes, and each one more competes with the shards for a core.
 const CORES_PER_ASYNC_THREAD: usize = 8;
@@ -45,8 +46,16 @@ pub fn run(args: RouterArgs) -> anyhow::Result<()> {
             routes: routes::routes(pipeline),
         })
     };
-    let outcome = runtime.block_on(server::serve(&options, start));
+    let outcome = runtime.block_on(serve(&options, start));
     // Work for a client that has left must not hold up the exit.
     runtime.shutdown_background();
     outcome
+}
+
+/// Serves the routes that `start` loads, and words the server's own refusals in the dialect of each path.
+pub async fn serve(
+    options: &ServerOptions,
+    start: impl Future<Output = anyhow::Result<Application>>,
+) -> anyhow::Result<()> {
+    server::serve_dialects(options, routes::DIALECTS, start).await
 }

@@ -1,4 +1,4 @@
-//! A token's logprob with its bytes and its rivals, as OpenAI's chat and Ollama both spell it.
+//! A token's logprob with its bytes and its top logprobs, as OpenAI's chat and Ollama both spell it.
 
 use serde::Serialize;
 use tengen_output::Vocabulary;
@@ -27,11 +27,11 @@ pub fn list<'a>(tokens: impl IntoIterator<Item = &'a Token>, vocabulary: &Vocabu
         logprob: finite(logprob),
         bytes: vocabulary.bytes(id).to_vec(),
     };
-    let with_rivals = |token: &Token| TokenLogprob {
+    let with_top = |token: &Token| TokenLogprob {
         chosen: entry(token.id, token.logprob),
-        top_logprobs: token.top.iter().map(|rival| entry(rival.id, rival.logprob)).collect(),
+        top_logprobs: token.top.iter().map(|top| entry(top.id, top.logprob)).collect(),
     };
-    tokens.into_iter().map(with_rivals).collect()
+    tokens.into_iter().map(with_top).collect()
 }
 
 /// JSON has no infinity, and OpenAI writes this for "very unlikely".

@@ -10,11 +10,22 @@ use axum::routing::{MethodRouter, get, post};
 use axum::{Extension, Router};
 use serde_json::Value;
 
-use crate::error::{Dialect, Error, Kind};
+use crate::dialect::{Dialect, Dialects};
+use crate::error::{Error, Kind};
 use crate::pipeline::Purpose::{Generate, Inspect};
-use crate::pipeline::{Call, Pipeline, Purpose};
+use crate::pipeline::{Pipeline, Purpose, RequestHandle};
 use crate::server::RequestRecord;
 use crate::{ollama, openai, openapi, tgi};
+
+pub const DIALECTS: Dialects = Dialects { of_path: dialect_of, greeting: ollama::dialect::GREETING };
+
+fn dialect_of(path: &str) -> &'static Dialect {
+    match path {
+        _ if path.starts_with("/v1/") => &openai::dialect::DIALECT,
+        _ if path.starts_with("/api/") => &ollama::dialect::DIALECT,
+        _ => &tgi::dialect::DIALECT,
+    }
+}
 
 pub fn routes(pipeline: Pipeline) -> Router {
     Router::new()
@@ -46,18 +57,18 @@ pub fn routes(pipeline: Pipeline) -> Router {
         .with_state(Arc::new(pipeline))
 }
 
-/// Takes a place, parses the JSON, and spells any error in the path's dialect.
-fn with_body<F>(purpose: Purpose, handler: fn(Call, Value) -> F) -> MethodRouter<Arc<Pipeline>>
+/// Takes a permit, parses the JSON, and spells any error in the path's dialect.
+fn with_body<F>(purpose: Purpose, handler: fn(RequestHandle, Value) -> F) -> MethodRouter<Arc<Pipeline>>
 where
     F: Future<Output = Result<Response, Error>> + Send + 'static,
 {
     post(move |State(pipeline), Extension::<RequestRecord>(record), uri: Uri, body: Bytes| async move {
         let answer = async {
-            let call = Call::open(pipeline, purpose, record, body.len())?;
-            let handled = async { handler(call.clone(), call.parse(body).await?).await };
-            handled.await.inspect(|_| call.responded()).inspect_err(|error| call.failed(error.kind))
+            let handle = RequestHandle::open(pipeline, purpose, record, body.len())?;
+            let handled = async { handler(handle.clone(), handle.parse(body).await?).await };
+            handled.await.inspect(|_| handle.responded()).inspect_err(|error| handle.failed(error.kind))
         };
-        answer.await.unwrap_or_else(|error| error.respond(Dialect::of(uri.path())))
+        answer.await.unwrap_or_else(|error| dialect_of(uri.path()).refuse(&error))
     })
 }
 
@@ -68,7 +79,7 @@ async fn wrong_method(method: Method, uri: Uri) -> Response {
         _ => "GET or POST",
     };
     let reason = format!("{} does not take {method}; use {right}", uri.path());
-    Error::new(Kind::WrongMethod, reason).respond(Dialect::of(uri.path()))
+    dialect_of(uri.path()).refuse(&Error::new(Kind::WrongMethod, reason))
 }
 
 async fn unknown_path(uri: Uri) -> Response {
@@ -77,5 +88,5 @@ async fn unknown_path(uri: Uri) -> Response {
         "/chat/completions" | "/completions" | "/models" => "end the client's base URL with /v1",
         _ => "/docs lists those that there are",
     };
-    Error::new(Kind::NotFound, format_args!("there is no route {path}; {hint}")).respond(Dialect::of(path))
+    dialect_of(path).refuse(&Error::new(Kind::NotFound, format_args!("there is no route {path}; {hint}")))
 }

@@ -1,4 +1,4 @@
-//! Writes a run to the client as it happens: as server-sent events, or as Ollama's lines of JSON.
+//! Writes a run to the client as it happens, in the framing of its dialect.
 
 use std::convert::Infallible;
 use std::io;
@@ -11,7 +11,8 @@ use futures_util::{FutureExt, StreamExt, stream};
 use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
-use crate::error::{Dialect, Error};
+use crate::dialect::Dialect;
+use crate::error::Error;
 use crate::headers;
 use crate::pipeline::{Run, Update};
 
@@ -28,13 +29,13 @@ pub trait Encoder: Send + 'static {
 
 /// The bytes of one write.
 pub struct Frames {
-    dialect: Dialect,
+    dialect: &'static Dialect,
     bytes: Vec<u8>,
 }
 
 impl Frames {
     pub fn send(&mut self, event: &impl Serialize) {
-        let (open, close) = if self.dialect == Dialect::Ollama { ("", "\n") } else { ("data: ", "\n\n") };
+        let [open, close] = self.dialect.framing.around;
         self.bytes.extend_from_slice(open.as_bytes());
         // Our own types cannot fail to be written to memory.
         let _ = event.serialize(&mut serde_json::Serializer::with_formatter(&mut self.bytes, OneLine));
@@ -65,12 +66,12 @@ impl serde_json::ser::Formatter for OneLine {
 struct Writer<E> {
     run: Run,
     encoder: E,
-    dialect: Dialect,
+    dialect: &'static Dialect,
 }
 
 impl<E: Encoder> Writer<E> {
     /// Waits for something to write. The run is dropped before its last bytes go out, so that a
-    /// client who has read them finds its place free.
+    /// client who has read them can start another at once.
     async fn write(mut self, mut ready: Option<Result<Update, Error>>) -> (Vec<u8>, Option<Self>) {
         let mut out = Frames { dialect: self.dialect, bytes: Vec::with_capacity(512) };
         let deadline = Instant::now() + KEEP_ALIVE;
@@ -82,37 +83,34 @@ impl<E: Encoder> Writer<E> {
                     Some(next) => next,
                     None => return (out.bytes, Some(self)),
                 }
-            } else if self.dialect == Dialect::Ollama {
-                self.run.next().await
+            } else if let Some(comment) = self.dialect.framing.keep_alive {
+                let Ok(next) = timeout_at(deadline, self.run.next()).await else {
+                    return (comment.into(), Some(self));
+                };
+                next
             } else {
-                match timeout_at(deadline, self.run.next()).await {
-                    Ok(next) => next,
-                    Err(_) => return (b": keep-alive\n\n".to_vec(), Some(self)),
-                }
+                self.run.next().await
             };
             match next {
                 Some(Ok(update)) => self.encoder.encode(update, &self.run, &mut out),
-                Some(Err(error)) => break out.send(&error.body(self.dialect)),
+                Some(Err(error)) => break out.send(&(self.dialect.error_body)(&error)),
                 None => break,
             }
             if self.run.is_finished() {
                 break;
             }
         }
-        if self.dialect == Dialect::OpenAi {
-            out.bytes.extend_from_slice(b"data: [DONE]\n\n");
-        }
+        out.bytes.extend_from_slice(self.dialect.framing.end.as_bytes());
         (out.bytes, None)
     }
 }
 
-/// Ollama's format has no keep-alive, so there the headers wait for the first token, and a failure
-/// before it still gets a status of its own.
-pub async fn respond(dialect: Dialect, mut run: Run, encoder: impl Encoder) -> Result<Response, Error> {
-    let (first, content_type) = match dialect {
-        Dialect::Ollama => (run.next().await.transpose()?, "application/x-ndjson"),
-        Dialect::OpenAi | Dialect::Tgi => (None, "text/event-stream"),
-    };
+pub async fn respond(
+    dialect: &'static Dialect,
+    mut run: Run,
+    encoder: impl Encoder,
+) -> Result<Response, Error> {
+    let first = if dialect.framing.keep_alive.is_none() { run.next().await.transpose()? } else { None };
     let opening = headers::opening(&run);
     let start = (Some(Writer { run, encoder, dialect }), first.map(Ok));
     let writes = stream::unfold(start, async |(writer, ready)| {
@@ -120,7 +118,7 @@ pub async fn respond(dialect: Dialect, mut run: Run, encoder: impl Encoder) -> R
         Some((bytes, (writer, None)))
     });
     let headers = [
-        (header::CONTENT_TYPE, content_type),
+        (header::CONTENT_TYPE, dialect.framing.content_type),
         (header::CACHE_CONTROL, "no-cache"),
         (header::HeaderName::from_static("x-accel-buffering"), "no"),
     ];

@@ -4,6 +4,7 @@
 mod collective;
 mod config;
 mod device;
+mod elements;
 mod memory;
 mod model;
 mod ops;
@@ -28,7 +29,7 @@ pub use crate::{
     options::{ShardArgs, ShardOptions},
 };
 use crate::{
-    config::{Config, Stretch},
+    config::{Config, RopeScaling},
     memory::Memory,
     service::Server,
     split::Split,
@@ -65,7 +66,7 @@ pub fn run(args: ShardArgs) -> Result<()> {
 }
 
 fn accept(json: &Value, world_size: usize, options: &ShardOptions, on_gpu: bool) -> Result<Config> {
-    let config = Config::parse(json, Stretch::asked(options)?)?;
+    let config = Config::parse(json, RopeScaling::from_flags(options)?)?;
     let vision = VisionConfig::parse(json)?;
     Split::new(&config, 0, world_size)?;
     ensure!(

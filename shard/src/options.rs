@@ -40,7 +40,7 @@ pub struct ShardOptions {
     pub disable_custom_kernels: bool,
     /// Stretch the context by --rope-factor, in place of the model's own rope scaling
     #[arg(long, env = "ROPE_SCALING", value_name = "MODE")]
-    pub rope_scaling: Option<RopeScaling>,
+    pub rope_scaling: Option<RopeType>,
     /// How many times longer the context becomes; alone, it means linear scaling
     #[arg(long, env = "ROPE_FACTOR", value_name = "FACTOR")]
     pub rope_factor: Option<f64>,
@@ -65,7 +65,7 @@ pub enum Quantize {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum RopeScaling {
+pub enum RopeType {
     Linear,
     Yarn,
     /// Parsed so that its refusal can give the reason.

@@ -31,7 +31,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::worker::{Fault, Worker};
 
-/// How long a call waits for the one before it, such as the stream of a router that just left.
+/// How long an RPC waits for the one before it, such as the stream of a router that just left.
 const TURN_TIMEOUT: Duration = Duration::from_secs(5);
 /// Large enough that an image's tiles do not wait for window updates.
 const WINDOW_BYTES: u32 = 16 << 20;
@@ -40,29 +40,29 @@ const WINDOW_BYTES: u32 = 16 << 20;
 pub struct Server {
     runtime: Handle,
     info: watch::Sender<Option<InfoResponse>>,
-    calls: mpsc::Receiver<(Call, OwnedMutexGuard<()>)>,
+    rpcs: mpsc::Receiver<(Rpc, OwnedMutexGuard<()>)>,
 }
 
-enum Call {
+enum Rpc {
     Warmup(WarmupRequest, oneshot::Sender<Result<WarmupResponse, Status>>),
     Step(Box<Streaming<StepRequest>>, mpsc::Sender<Result<StepResponse, Status>>),
 }
 
 struct Service {
     info: watch::Receiver<Option<InfoResponse>>,
-    calls: mpsc::Sender<(Call, OwnedMutexGuard<()>)>,
-    /// Held while the device thread works on a call.
+    rpcs: mpsc::Sender<(Rpc, OwnedMutexGuard<()>)>,
+    /// Held while the device thread works on an RPC.
     turn: Arc<Mutex<()>>,
 }
 
 impl Server {
-    /// Listens at once. All calls but health and reflection wait for [`Server::serve`].
+    /// Listens at once. All RPCs but health and reflection wait for [`Server::serve`].
     pub fn start(socket: &Path) -> Result<Self> {
         let listener = bind(socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
         let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-        let ((info, loaded), (sender, calls)) = (watch::channel(None), mpsc::channel(1));
-        let server = Self { runtime: runtime.handle().clone(), info, calls };
-        let service = Service { info: loaded, calls: sender, turn: Arc::default() };
+        let ((info, loaded), (sender, rpcs)) = (watch::channel(None), mpsc::channel(1));
+        let server = Self { runtime: runtime.handle().clone(), info, rpcs };
+        let service = Service { info: loaded, rpcs: sender, turn: Arc::default() };
         thread::Builder::new().name("grpc".into()).spawn(move || {
             if let Err(error) = runtime.block_on(service.listen(listener)) {
                 tracing::error!("The gRPC server failed: {error:#}");
@@ -71,14 +71,14 @@ impl Server {
         Ok(server)
     }
 
-    /// Runs calls on this thread, one at a time.
+    /// Runs RPCs on this thread, one at a time.
     pub fn serve(mut self, mut worker: Worker) -> Result<()> {
         self.info.send_replace(Some(worker.info()));
-        while let Some((call, _turn)) = self.calls.blocking_recv() {
+        while let Some((rpc, _turn)) = self.rpcs.blocking_recv() {
             // A caller that has left needs no answer.
-            match call {
-                Call::Warmup(request, reply) => _ = reply.send(worker.warm_up(&request).map_err(status)),
-                Call::Step(requests, replies) => {
+            match rpc {
+                Rpc::Warmup(request, reply) => _ = reply.send(worker.warm_up(&request).map_err(status)),
+                Rpc::Step(requests, replies) => {
                     if let Err(fault) = self.steps(&mut worker, *requests, &replies) {
                         _ = replies.blocking_send(Err(status(fault)));
                     }
@@ -108,7 +108,7 @@ impl Server {
 fn status(fault: Fault) -> Status {
     match fault {
         Fault::Malformed(reason) => Status::invalid_argument(reason),
-        Fault::Cold => Status::failed_precondition("call Warmup before Step"),
+        Fault::NotWarmedUp => Status::failed_precondition("call Warmup before Step"),
         Fault::Stream(status) => status,
         Fault::Failed(error) => Status::internal(format!("{error:#}")),
     }
@@ -153,11 +153,11 @@ impl Service {
         loaded.ok_or_else(stopping)
     }
 
-    async fn hand_over(&self, call: Call) -> Result<(), Status> {
+    async fn hand_over(&self, rpc: Rpc) -> Result<(), Status> {
         self.loaded().await?;
         let turn = timeout(TURN_TIMEOUT, self.turn.clone().lock_owned()).await;
         let turn = turn.map_err(|_| Status::failed_precondition("this shard is serving another router"))?;
-        self.calls.send((call, turn)).await.map_err(|_| stopping())
+        self.rpcs.send((rpc, turn)).await.map_err(|_| stopping())
     }
 }
 
@@ -175,7 +175,7 @@ impl Shard for Service {
 
     async fn warmup(&self, request: Request<WarmupRequest>) -> Result<Response<WarmupResponse>, Status> {
         let (reply, answer) = oneshot::channel();
-        self.hand_over(Call::Warmup(request.into_inner(), reply)).await?;
+        self.hand_over(Rpc::Warmup(request.into_inner(), reply)).await?;
         answer.await.map_err(|_| stopping())?.map(Response::new)
     }
 
@@ -184,7 +184,7 @@ impl Shard for Service {
         request: Request<Streaming<StepRequest>>,
     ) -> Result<Response<Self::StepStream>, Status> {
         let (replies, answers) = mpsc::channel(2);
-        self.hand_over(Call::Step(Box::new(request.into_inner()), replies)).await?;
+        self.hand_over(Rpc::Step(Box::new(request.into_inner()), replies)).await?;
         Ok(Response::new(ReceiverStream::new(answers)))
     }
 }

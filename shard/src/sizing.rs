@@ -49,7 +49,7 @@ pub fn check_host(config: &Config, tower_parameters: u64, options: &ShardOptions
 }
 
 /// The memory that one rank has for its KV cache.
-pub struct Room {
+pub struct KvMemory {
     /// This rank's share of what is free with the weights loaded.
     pub free: u64,
     pub on_gpu: bool,
@@ -58,7 +58,7 @@ pub struct Room {
     pub max_blocks: usize,
 }
 
-impl Room {
+impl KvMemory {
     pub fn blocks(&self, config: &Config, request: &WarmupRequest) -> Result<usize> {
         let fitting = |bytes: u64| ((bytes / self.block_bytes) as usize).min(self.max_blocks);
         // On a CPU the router lives in the same memory, and a step's needs come and go.
@@ -131,7 +131,7 @@ mod tests {
     fn the_cache_follows_free_memory_up_to_a_bound() {
         let config = parse(json!({"model_type": "llama", "max_position_embeddings": 32_000}));
         let blocks = |free, blocks, max_sequence_tokens| {
-            let room = Room { free, on_gpu: false, block_bytes: 100, max_blocks: usize::MAX };
+            let room = KvMemory { free, on_gpu: false, block_bytes: 100, max_blocks: usize::MAX };
             room.blocks(&config, &WarmupRequest { blocks, max_sequence_tokens, ..Default::default() }).ok()
         };
         assert_eq!(blocks(1 << 40, 0, 0), Some(2048));

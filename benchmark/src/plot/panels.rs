@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     report::{Percentiles, Row, short},
-    workload::Workload,
+    scenario::Workload,
 };
 
 pub const WIDTH: f64 = 280.0;

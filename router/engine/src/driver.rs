@@ -7,33 +7,21 @@ use tokio::sync::mpsc;
 
 use crate::{
     Choice, Event,
-    generation::Outlet,
+    link::Command,
     masks::Masks,
-    scheduler::{Plan, Request, Scheduler, SequenceId, Update},
+    scheduler::{Plan, Scheduler, SequenceId, Update},
+    sender::EventSender,
     shards::Shards,
     telemetry::Telemetry,
 };
 
 const WRONG_ANSWER: &str = "rank 0 gave an answer that does not match the step";
 
-/// There are at most a few of these in flight for each open generation.
-pub enum Command {
-    Submit {
-        first: SequenceId,
-        request: Request,
-        choices: Vec<Choice>,
-        outlets: Vec<Outlet>,
-    },
-    Cancel(SequenceId),
-    /// A reader has worked off half of a full backlog.
-    CaughtUp(SequenceId),
-}
-
 pub struct Driver {
     scheduler: Scheduler,
     shards: Shards,
     inbox: mpsc::UnboundedReceiver<Command>,
-    outlets: HashMap<SequenceId, Outlet>,
+    senders: HashMap<SequenceId, EventSender>,
     masks: Masks,
     telemetry: Telemetry,
 }
@@ -42,7 +30,7 @@ impl Driver {
     pub fn new(scheduler: Scheduler, shards: Shards, inbox: mpsc::UnboundedReceiver<Command>) -> Self {
         let mut telemetry = Telemetry::new();
         telemetry.observe(&scheduler);
-        Self { scheduler, shards, inbox, outlets: HashMap::new(), masks: Masks::default(), telemetry }
+        Self { scheduler, shards, inbox, senders: HashMap::new(), masks: Masks::default(), telemetry }
     }
 
     /// Runs until nobody can send it work, or until the shards fail.
@@ -50,7 +38,7 @@ impl Driver {
         loop {
             let began = Instant::now();
             while let Ok(command) = self.inbox.try_recv() {
-                self.obey(command);
+                self.handle(command);
             }
             match self.scheduler.plan() {
                 Some(Plan::Forward(forward, ids)) => self.forward(forward, &ids, began).await?,
@@ -60,7 +48,7 @@ impl Driver {
                     tokio::select! {
                         cause = self.shards.broken() => return Err(cause),
                         command = self.inbox.recv() => match command {
-                            Some(command) => self.obey(command),
+                            Some(command) => self.handle(command),
                             None => return Ok(()),
                         },
                     }
@@ -69,11 +57,11 @@ impl Driver {
         }
     }
 
-    fn obey(&mut self, command: Command) {
+    fn handle(&mut self, command: Command) {
         match command {
-            Command::Submit { first, request, choices, outlets } => {
+            Command::Submit { first, request, choices, senders } => {
                 let ids = (first.0..).map(SequenceId);
-                self.outlets.extend(ids.clone().zip(outlets));
+                self.senders.extend(ids.clone().zip(senders));
                 let choices = ids.zip(choices).map(|(id, Choice { sampling, constraint })| {
                     (sampling, constraint.map(|constraint| self.masks.insert(id, constraint)).is_some())
                 });
@@ -84,7 +72,7 @@ impl Driver {
                 self.forget(id);
             }
             Command::CaughtUp(id) => {
-                self.scheduler.set_paused(id, self.outlets.get(&id).is_some_and(Outlet::is_backed_up));
+                self.scheduler.set_paused(id, self.senders.get(&id).is_some_and(EventSender::is_backed_up));
             }
         }
     }
@@ -127,7 +115,7 @@ impl Driver {
         Ok(())
     }
 
-    /// Gets a step on its way before the last one is reported, so that the shards wait for nothing else.
+    /// Sends a step before it reports the last one, so that the shards are never idle.
     async fn launch(&mut self, work: Work) {
         self.shards.send(work);
         tokio::task::yield_now().await;
@@ -139,23 +127,23 @@ impl Driver {
         self.telemetry.observe(&self.scheduler);
         let now = Instant::now();
         for (id, update) in self.scheduler.take_updates() {
-            let Some(outlet) = self.outlets.get_mut(&id) else { continue };
+            let Some(sender) = self.senders.get_mut(&id) else { continue };
             let ended = matches!(update, Update::Ended(_));
             if let Update::Event { event: Event::Token { token, .. }, .. } = &update {
                 self.masks.sampled(id, token.id);
             }
             let adds_to_backlog = matches!(update, Update::Event { .. });
-            outlet.write(update, now);
+            sender.write(update, now);
             if ended {
                 self.forget(id);
-            } else if adds_to_backlog && outlet.is_backed_up() {
+            } else if adds_to_backlog && sender.is_backed_up() {
                 self.scheduler.set_paused(id, true);
             }
         }
     }
 
     fn forget(&mut self, id: SequenceId) {
-        self.outlets.remove(&id);
+        self.senders.remove(&id);
         self.masks.remove(id);
     }
 }

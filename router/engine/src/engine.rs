@@ -14,9 +14,10 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{
     EngineOptions, Failure, Generation, Job, Rejection,
-    driver::{Command, Driver},
+    driver::Driver,
     generation,
     job::Bounds,
+    link::{Command, FailureCause, Link},
     options::MAX_DRAFT_TOKENS,
     scheduler::{Request, Scheduler, SequenceId, Settings},
     shards::Shards,
@@ -24,9 +25,8 @@ use crate::{
 
 /// A backstop behind the router's own limit on requests.
 const MOST_OPEN_GENERATIONS: usize = 1 << 14;
-/// The tokens that a step can take for about the price of reading the weights.
-const CHEAP_TOKENS_ON_CPU: usize = 8;
-const CHEAP_TOKENS_ON_GPU: usize = 64;
+/// The most that a back end may call cheap, since `Warmup` bounds the size of a step.
+const MOST_CHEAP_TOKENS: u32 = 64;
 
 /// What the engine needs to start.
 #[derive(Clone, Debug)]
@@ -62,44 +62,6 @@ struct Loaded {
     next_id: AtomicU64,
 }
 
-/// The way to the engine's thread.
-#[derive(Clone)]
-pub(crate) struct Link {
-    commands: mpsc::UnboundedSender<Command>,
-    failure: FirstCause,
-}
-
-impl Link {
-    /// An engine that has stopped drops the command, which closes any outlets in it.
-    pub fn send(&self, command: Command) {
-        let _ = self.commands.send(command);
-    }
-
-    /// Why the engine has stopped.
-    pub fn cause(&self) -> String {
-        self.failure.get().unwrap_or_else(|| "the engine has stopped".into())
-    }
-}
-
-#[derive(Clone)]
-struct FirstCause(watch::Sender<Option<String>>);
-
-impl FirstCause {
-    fn set(&self, cause: String) {
-        self.0.send_modify(|first| _ = first.get_or_insert(cause));
-    }
-
-    fn get(&self) -> Option<String> {
-        self.0.borrow().clone()
-    }
-
-    async fn wait(&self) -> String {
-        // The wait cannot fail, for `self` is a sender.
-        let _ = self.0.subscribe().wait_for(Option::is_some).await;
-        self.get().unwrap_or_default()
-    }
-}
-
 impl Engine {
     /// Waits for the shard at each socket, in rank order, and warms them up.
     ///
@@ -108,7 +70,7 @@ impl Engine {
     pub async fn connect(sockets: Vec<PathBuf>, config: Config) -> Result<Self, Failure> {
         let (commands, inbox) = mpsc::unbounded_channel();
         let (ready, loaded) = oneshot::channel();
-        let link = Link { commands, failure: FirstCause(watch::Sender::new(None)) };
+        let link = Link { commands, failure: FailureCause(watch::Sender::new(None)) };
         let failure = link.failure.clone();
         let thread = move || {
             let run = || -> std::io::Result<()> {
@@ -145,8 +107,8 @@ impl Engine {
         let first = self.loaded.next_id.fetch_add(choices.len() as u64, Ordering::Relaxed);
         let started = Arc::default();
         let open = |id| generation::channel(SequenceId(id), self.link.clone(), Arc::clone(&started));
-        let (outlets, generations) = (first..).take(choices.len()).map(open).unzip();
-        self.link.send(Command::Submit { first: SequenceId(first), request, choices, outlets });
+        let (senders, generations) = (first..).take(choices.len()).map(open).unzip();
+        self.link.send(Command::Submit { first: SequenceId(first), request, choices, senders });
         Ok(generations)
     }
 
@@ -181,7 +143,7 @@ async fn run(
     config: Config,
     inbox: mpsc::UnboundedReceiver<Command>,
     ready: oneshot::Sender<Loaded>,
-    failure: &FirstCause,
+    failure: &FailureCause,
 ) {
     let (shards, settings, loaded) = match start(sockets, &config).await {
         Ok(started) => started,
@@ -207,7 +169,7 @@ async fn run(
 
 async fn start(sockets: Vec<PathBuf>, config: &Config) -> Result<(Shards, Settings, Loaded), String> {
     let options = &config.options;
-    let most_draft_tokens = CHEAP_TOKENS_ON_GPU.max(MAX_DRAFT_TOKENS as usize) as u32;
+    let most_draft_tokens = MOST_CHEAP_TOKENS.max(MAX_DRAFT_TOKENS as u32);
     let warmup = WarmupRequest {
         blocks: options.max_batch_total_tokens.unwrap_or(0).div_ceil(BLOCK_TOKENS as u32),
         slots: options.max_batch_size,
@@ -222,18 +184,16 @@ async fn start(sockets: Vec<PathBuf>, config: &Config) -> Result<(Shards, Settin
     };
     let (shards, info, blocks) = Shards::connect(sockets, warmup, options).await?;
 
-    let (cheap_tokens, default_draft) = match info.device.as_str() {
-        "cpu" => (CHEAP_TOKENS_ON_CPU, CHEAP_TOKENS_ON_CPU - 1),
-        _ => (CHEAP_TOKENS_ON_GPU, 0),
-    };
-    let speculate = options.speculate.map_or(default_draft, |tokens| tokens as usize);
+    let cheap_tokens = Some(info.cheap_step_tokens).filter(|tokens| (1..MOST_CHEAP_TOKENS).contains(tokens));
+    let speculate =
+        options.speculate.unwrap_or(info.default_draft_tokens.min(MAX_DRAFT_TOKENS as u32)) as usize;
     let settings = Settings {
         blocks,
         slots: options.max_batch_size,
         max_prefill_tokens: options.max_batch_prefill_tokens as usize,
         prefix_caching: options.prefix_caching,
         speculate,
-        cheap_tokens: cheap_tokens.max(speculate + 1),
+        cheap_tokens: (cheap_tokens.unwrap_or(MOST_CHEAP_TOKENS) as usize).max(speculate + 1),
         image_cache_bytes: (options.image_cache_size as usize) << 20,
         image_token_bytes: info.image_token_bytes as usize,
         parameters: info.parameters,

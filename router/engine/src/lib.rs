@@ -2,15 +2,19 @@
 
 mod driver;
 mod engine;
+mod event;
 mod generation;
 mod job;
+mod link;
 mod masks;
 mod options;
 mod scheduler;
+mod sender;
 mod shards;
 mod telemetry;
 
 pub use engine::{Config, Engine, Limits};
-pub use generation::{Event, Failure, Finish, Generation, Timings};
+pub use event::{Event, Failure, Finish, Timings};
+pub use generation::Generation;
 pub use job::{Choice, Constraint, Image, Job, Rejection};
 pub use options::EngineOptions;

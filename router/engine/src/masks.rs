@@ -13,13 +13,13 @@ use crate::{Constraint, scheduler::SequenceId};
 /// A mask takes far less than a pass, so a few are not worth another thread.
 const MASKS_FOR_ONE_THREAD: usize = 16;
 
-struct Guide {
+struct ConstraintState {
     constraint: Box<dyn Constraint>,
     /// The token sampled under the last mask.
     unseen: Option<u32>,
 }
 
-impl Guide {
+impl ConstraintState {
     fn next_mask(&mut self) -> Result<Vec<u8>, String> {
         if let Some(token) = self.unseen.take() {
             self.constraint.accept(token)?;
@@ -33,11 +33,11 @@ impl Guide {
 }
 
 #[derive(Default)]
-pub struct Masks(HashMap<SequenceId, Guide>);
+pub struct Masks(HashMap<SequenceId, ConstraintState>);
 
 impl Masks {
     pub fn insert(&mut self, id: SequenceId, constraint: Box<dyn Constraint>) {
-        self.0.insert(id, Guide { constraint, unseen: None });
+        self.0.insert(id, ConstraintState { constraint, unseen: None });
     }
 
     pub fn remove(&mut self, id: SequenceId) {
@@ -45,8 +45,8 @@ impl Masks {
     }
 
     pub fn sampled(&mut self, id: SequenceId, token: u32) {
-        if let Some(guide) = self.0.get_mut(&id) {
-            guide.unseen = Some(token);
+        if let Some(state) = self.0.get_mut(&id) {
+            state.unseen = Some(token);
         }
     }
 
@@ -56,17 +56,17 @@ impl Masks {
         ids: &[SequenceId],
     ) -> Result<(Sample, HashMap<SequenceId, String>), String> {
         let tasks = ids.chunks(MASKS_FOR_ONE_THREAD).map(|ids| {
-            let guides: Vec<_> = ids.iter().filter_map(|id| self.0.remove_entry(id)).collect();
-            let advance = |(id, mut guide): (_, Guide)| {
-                let mask = catch_unwind(AssertUnwindSafe(|| guide.next_mask()));
-                (id, guide, mask.unwrap_or_else(|_| Err("the grammar could not be followed".into())))
+            let states: Vec<_> = ids.iter().filter_map(|id| self.0.remove_entry(id)).collect();
+            let advance = |(id, mut state): (_, ConstraintState)| {
+                let mask = catch_unwind(AssertUnwindSafe(|| state.next_mask()));
+                (id, state, mask.unwrap_or_else(|_| Err("the grammar could not be followed".into())))
             };
-            tokio::task::spawn_blocking(move || guides.into_iter().map(advance).collect::<Vec<_>>())
+            tokio::task::spawn_blocking(move || states.into_iter().map(advance).collect::<Vec<_>>())
         });
         let done = try_join_all(tasks).await.map_err(|error| format!("cannot compute masks: {error}"))?;
         let (mut sample, mut errors) = (Sample::default(), HashMap::new());
-        for (id, guide, mask) in done.into_iter().flatten() {
-            self.0.insert(id, guide);
+        for (id, state, mask) in done.into_iter().flatten() {
+            self.0.insert(id, state);
             let allowed = mask.unwrap_or_else(|error| {
                 errors.insert(id, error);
                 vec![u8::MAX]

@@ -4,7 +4,8 @@ use std::fmt::Display;
 
 use thiserror::Error;
 
-use crate::decode::MAX_SIDE;
+/// The longest side. Resizing takes time and memory for each position along one, however thin.
+pub const MAX_SIDE: u32 = 1_000_000;
 
 /// What is wrong with one picture. All but [`ImageError::Busy`] are the client's to fix.
 #[derive(Debug, Error)]

@@ -15,6 +15,7 @@ use crate::{
     Detail, ImageError, ImageFailure, ImageOptions, SetupError, decode,
     fetch::Fetcher,
     memory::{FileKey, Memory},
+    processor::PreparedImage,
     processor::Processor,
     source::Source,
 };
@@ -32,16 +33,6 @@ pub struct ImageRequest {
     pub source: String,
     /// `Auto` leaves it to `--image-detail`.
     pub detail: Detail,
-}
-
-/// One picture, ready for the prompt and the shards. Clones share the pixels.
-#[derive(Clone, Debug)]
-pub struct PreparedImage {
-    /// BLAKE3 of all that the encoder reads, so the file's format and address do not matter.
-    pub hash: [u8; 32],
-    pub chunk: ImageChunk,
-    /// The text that replaces [`Images::marker`] in the prompt. It has a marker for each feature.
-    pub expansion: String,
 }
 
 /// The image path of one vision model. Clones share the cache and the limits.

@@ -15,5 +15,6 @@ mod source;
 
 pub use address::AllowedHost;
 pub use error::{ImageError, ImageFailure, SetupError};
-pub use images::{ImageRequest, Images, PreparedImage};
+pub use images::{ImageRequest, Images};
 pub use options::{Detail, ImageOptions};
+pub use processor::PreparedImage;

@@ -101,7 +101,7 @@ pub async fn tags(State(pipeline): State<Arc<Pipeline>>) -> Json<Library> {
         modified_at: model.modified.to_string(),
         expires_at: NEVER,
         size: model.size,
-        size_vram: if pipeline.engine.info().device == "cpu" { 0 } else { model.size },
+        size_vram: if pipeline.engine.info().weights_on_gpu { model.size } else { 0 },
         digest: model.digest.clone(),
         context_length: pipeline.max_total_tokens,
         details: details(&pipeline),

@@ -1,6 +1,7 @@
 //! Ollama's routes.
 
 pub mod catalog;
+pub mod dialect;
 mod message;
 mod options;
 mod reply;
@@ -9,10 +10,11 @@ mod request;
 use axum::response::Response;
 use serde_json::Value;
 
-use self::reply::{Lines, OllamaResponse, Shape};
+use self::dialect::{DIALECT, OllamaError};
+use self::reply::{Lines, OllamaResponse, ReplyOptions};
 use self::request::{OllamaChatRequest, OllamaGenerateRequest, Task};
-use crate::error::{Dialect, Error, OllamaError};
-use crate::pipeline::{Call, Request};
+use crate::error::Error;
+use crate::pipeline::{Request, RequestHandle};
 use crate::{respond, streaming};
 
 /// Answer a conversation
@@ -26,9 +28,9 @@ use crate::{respond, streaming};
         (status = "4XX", description = "The request is refused", body = OllamaError),
     ),
 )]
-pub async fn chat(call: Call, body: Value) -> Result<Response, Error> {
-    let (task, shape) = call.read(|pipeline| request::parse_chat(body, pipeline)).await?;
-    answer(call, task, shape).await
+pub async fn chat(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+    let (task, wanted) = handle.read(|pipeline| request::parse_chat(body, pipeline)).await?;
+    answer(handle, task, wanted).await
 }
 
 /// Answer one prompt
@@ -42,9 +44,9 @@ pub async fn chat(call: Call, body: Value) -> Result<Response, Error> {
         (status = "4XX", description = "The request is refused", body = OllamaError),
     ),
 )]
-pub async fn generate(call: Call, body: Value) -> Result<Response, Error> {
-    let (task, shape) = call.read(|pipeline| request::parse_generate(body, pipeline)).await?;
-    answer(call, task, shape).await.map_err(|mut error| {
+pub async fn generate(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+    let (task, wanted) = handle.read(|pipeline| request::parse_generate(body, pipeline)).await?;
+    answer(handle, task, wanted).await.map_err(|mut error| {
         // The messages were made from the prompt, and the client knows nothing of them.
         if error.field.as_deref() == Some("messages") {
             error.field = Some("prompt".into());
@@ -53,20 +55,20 @@ pub async fn generate(call: Call, body: Value) -> Result<Response, Error> {
     })
 }
 
-async fn answer(call: Call, task: Task, shape: Shape) -> Result<Response, Error> {
+async fn answer(handle: RequestHandle, task: Task, wanted: ReplyOptions) -> Result<Response, Error> {
     let run = match task {
-        Task::Nothing(reason) => return Ok(respond::json(shape.nothing(reason))),
+        Task::Nothing(reason) => return Ok(respond::json(wanted.nothing(reason))),
         Task::Render(input, settings) => {
-            let prompt = call.inspect(input, settings).await?;
-            return Ok(respond::json(shape.rendered(prompt)));
+            let prompt = handle.inspect(input, settings).await?;
+            return Ok(respond::json(wanted.rendered(prompt)));
         }
-        Task::Generate(input, settings) => call.start(Request { inputs: vec![input], settings }).await?,
+        Task::Generate(input, settings) => handle.start(Request { inputs: vec![input], settings }).await?,
     };
-    if shape.stream {
-        return streaming::respond(Dialect::Ollama, run, Lines::new(shape)).await;
+    if wanted.stream {
+        return streaming::respond(&DIALECT, run, Lines::new(wanted)).await;
     }
     respond::collected(run, |mut answers, run| {
-        respond::json(Lines::new(shape).whole(answers.swap_remove(0), run))
+        respond::json(Lines::new(wanted).whole(answers.swap_remove(0), run))
     })
     .await
 }

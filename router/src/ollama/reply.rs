@@ -20,8 +20,8 @@ pub enum Route {
     Generate { context: bool },
 }
 
-/// What the request asked of the answer's shape.
-pub struct Shape {
+/// What the request wants in its reply.
+pub struct ReplyOptions {
     pub route: Route,
     pub model: String,
     pub stream: bool,
@@ -94,7 +94,7 @@ fn is_zero(number: &u64) -> bool {
     *number == 0
 }
 
-impl Shape {
+impl ReplyOptions {
     fn line(&self, reply: OllamaReply) -> OllamaResponse<'_> {
         let line = OllamaResponse {
             model: &self.model,
@@ -123,7 +123,7 @@ impl Shape {
 
 /// Gathers updates until they are taken as a line.
 pub struct Lines {
-    shape: Shape,
+    wanted: ReplyOptions,
     reply: OllamaReply,
     /// Ollama sends each call whole, so it waits here for its arguments.
     open_call: Option<(usize, Call)>,
@@ -132,9 +132,9 @@ pub struct Lines {
 }
 
 impl Lines {
-    pub fn new(shape: Shape) -> Self {
+    pub fn new(wanted: ReplyOptions) -> Self {
         Self {
-            shape,
+            wanted,
             reply: OllamaReply::default(),
             open_call: None,
             unsent: Vec::new(),
@@ -166,7 +166,7 @@ impl Lines {
             self.close_call();
         }
         self.generated.extend(update.tokens.iter().map(|token| token.id));
-        if self.shape.logprobs {
+        if self.wanted.logprobs {
             self.unsent.extend(update.tokens);
         }
     }
@@ -184,13 +184,13 @@ impl Lines {
     }
 
     fn take(&mut self, run: &Run) -> OllamaResponse<'_> {
-        let logprobs = logprobs::list(&std::mem::take(&mut self.unsent), run.call.pipeline().vocabulary());
-        OllamaResponse { logprobs, ..self.shape.line(std::mem::take(&mut self.reply)) }
+        let logprobs = logprobs::list(&std::mem::take(&mut self.unsent), run.vocabulary());
+        OllamaResponse { logprobs, ..self.wanted.line(std::mem::take(&mut self.reply)) }
     }
 
     fn last(&mut self, end: &End, run: &Run) -> OllamaResponse<'_> {
         let mut context = Vec::new();
-        if self.shape.route == (Route::Generate { context: true }) {
+        if self.wanted.route == (Route::Generate { context: true }) {
             context.extend(run.prompts.iter().flat_map(|prompt| &prompt.tokens));
             context.extend(self.generated.iter().chain(end.eos.as_ref().map(|token| &token.id)));
         }
@@ -198,7 +198,7 @@ impl Lines {
         let nanos = |duration: Duration| (duration.as_nanos() as u64).max(1);
         let usage = &run.usage;
         let totals = Totals {
-            total_duration: nanos(run.call.elapsed()),
+            total_duration: nanos(run.handle.elapsed()),
             load_duration: nanos(usage.validation + usage.queue),
             prompt_eval_count: usage.prompt_tokens as u64,
             prompt_eval_duration: nanos(usage.prefill),

@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 
 use super::message::{self, OllamaMessage};
 use super::options::Options;
-use super::reply::{Route, Shape};
+use super::reply::{ReplyOptions, Route};
 use crate::error::Error;
 use crate::numbers::Integer;
 use crate::pipeline::{Chat, Input, Pipeline, Raw, Settings, model_name};
@@ -101,7 +101,7 @@ fn fold_function(tool: &mut Value) {
     tool.get_mut("function").into_iter().for_each(json::fold_keys);
 }
 
-pub fn parse_chat(body: Value, pipeline: &Pipeline) -> Result<(Task, Shape), Error> {
+pub fn parse_chat(body: Value, pipeline: &Pipeline) -> Result<(Task, ReplyOptions), Error> {
     let OllamaChatRequest { messages, tools, common } = read(body)?;
     let messages = messages.into_iter().flatten().enumerate().map(|(index, message)| message.check(index));
     let messages: Vec<_> = messages.collect::<Result<_, _>>()?;
@@ -110,7 +110,7 @@ pub fn parse_chat(body: Value, pipeline: &Pipeline) -> Result<(Task, Shape), Err
     common.task(input.transpose()?, Route::Chat, pipeline)
 }
 
-pub fn parse_generate(body: Value, pipeline: &Pipeline) -> Result<(Task, Shape), Error> {
+pub fn parse_generate(body: Value, pipeline: &Pipeline) -> Result<(Task, ReplyOptions), Error> {
     let fields: OllamaGenerateRequest = read(body)?;
     let [prompt, system, template, suffix] = [fields.prompt, fields.system, fields.template, fields.suffix]
         .map(|text| text.filter(|text| !text.is_empty()));
@@ -193,10 +193,19 @@ impl OllamaFields {
         Ok(variables)
     }
 
-    fn task(self, input: Option<Input>, route: Route, pipeline: &Pipeline) -> Result<(Task, Shape), Error> {
+    fn task(
+        self,
+        input: Option<Input>,
+        route: Route,
+        pipeline: &Pipeline,
+    ) -> Result<(Task, ReplyOptions), Error> {
         let logprobs = self.logprobs.unwrap_or(false);
-        let shape =
-            Shape { route, model: self.model(pipeline)?, stream: self.stream.unwrap_or(true), logprobs };
+        let wanted = ReplyOptions {
+            route,
+            model: self.model(pipeline)?,
+            stream: self.stream.unwrap_or(true),
+            logprobs,
+        };
         let mut settings =
             self.options.unwrap_or_default().check(&pipeline.options).map_err(|error| error.at("options"))?;
         let kind = if logprobs { Logprobs::Model } else { Logprobs::None };
@@ -219,7 +228,7 @@ impl OllamaFields {
             Some(input) if self.render_only == Some(true) => Task::Render(input, settings),
             Some(input) => Task::Generate(input, settings),
         };
-        Ok((task, shape))
+        Ok((task, wanted))
     }
 }
 

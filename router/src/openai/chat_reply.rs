@@ -4,20 +4,20 @@ use serde::Serialize;
 use tengen_output::Event;
 use utoipa::ToSchema;
 
-use super::envelope::{FinishReason, Heading};
+use super::envelope::{ChunkHeader, FinishReason};
 use crate::logprobs::{self, TokenLogprob};
 use crate::pipeline::{Answer, Finish, Run, Update};
 use crate::streaming::{Encoder, Frames};
 
-/// What the request asked of the answer's shape.
+/// What the request wants in its reply.
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct ReplyOptions {
     pub logprobs: bool,
     /// Tools came as the deprecated `functions`, so a call goes back as `function_call`.
     pub functions: bool,
 }
 
-impl Shape {
+impl ReplyOptions {
     fn reason(self, finish: Finish) -> FinishReason {
         if self.functions && finish == Finish::ToolCalls { FinishReason::FunctionCall } else { finish.into() }
     }
@@ -70,7 +70,7 @@ struct ChatLogprobs {
 }
 
 impl ChatChoice {
-    pub fn new(index: usize, answer: &Answer, shape: Shape, run: &Run) -> Self {
+    pub fn new(index: usize, answer: &Answer, wanted: ReplyOptions, run: &Run) -> Self {
         let reply = answer.reply();
         let content = Some(reply.text).filter(|text| !text.is_empty() || reply.calls.is_empty());
         let calls = reply.calls.into_iter().map(|call| ToolCall {
@@ -80,8 +80,8 @@ impl ChatChoice {
             function: FunctionCall { name: Some(call.name), arguments: call.arguments },
         });
         let mut tool_calls: Vec<_> = calls.collect();
-        let function_call = tool_calls.pop_if(|_| shape.functions).map(|call| call.function);
-        let vocabulary = run.call.pipeline().vocabulary();
+        let function_call = tool_calls.pop_if(|_| wanted.functions).map(|call| call.function);
+        let vocabulary = run.vocabulary();
         Self {
             index,
             message: AssistantMessage {
@@ -91,10 +91,10 @@ impl ChatChoice {
                 tool_calls,
                 function_call,
             },
-            logprobs: shape
+            logprobs: wanted
                 .logprobs
                 .then(|| ChatLogprobs { content: logprobs::list(answer.tokens(), vocabulary) }),
-            finish_reason: shape.reason(answer.end.finish),
+            finish_reason: wanted.reason(answer.end.finish),
         }
     }
 }
@@ -126,7 +126,7 @@ impl Delta {
         Self { content: Some(text), ..Self::default() }
     }
 
-    fn of(event: Event, shape: Shape) -> Option<Self> {
+    fn of(event: Event, wanted: ReplyOptions) -> Option<Self> {
         let (index, id, function) = match event {
             Event::Text(text) => return Some(Self::text(text)),
             Event::Reasoning(text) => return Some(Self { reasoning_content: Some(text), ..Self::default() }),
@@ -138,7 +138,7 @@ impl Delta {
                 (index, None, FunctionCall { name: None, arguments: fragment })
             }
         };
-        if shape.functions {
+        if wanted.functions {
             return Some(Self { function_call: Some(function), ..Self::default() });
         }
         let call = ToolCall { index: Some(index), kind: id.is_some().then_some("function"), id, function };
@@ -147,15 +147,15 @@ impl Delta {
 }
 
 pub struct ChatEncoder {
-    heading: Heading,
-    shape: Shape,
+    header: ChunkHeader,
+    wanted: ReplyOptions,
     /// For each choice, whether its role has been sent.
     begun: Vec<bool>,
 }
 
 impl ChatEncoder {
-    pub fn new(heading: Heading, shape: Shape, run: &Run) -> Self {
-        Self { heading, shape, begun: vec![false; run.choices()] }
+    pub fn new(header: ChunkHeader, wanted: ReplyOptions, run: &Run) -> Self {
+        Self { header, wanted, begun: vec![false; run.choices()] }
     }
 }
 
@@ -163,24 +163,23 @@ impl Encoder for ChatEncoder {
     fn encode(&mut self, update: Update, run: &Run, out: &mut Frames) {
         let index = update.choice;
         let mut send = |delta, logprobs, finish_reason| {
-            self.heading.send(ChatChunkChoice { index, delta, logprobs, finish_reason }, out);
+            self.header.send(ChatChunkChoice { index, delta, logprobs, finish_reason }, out);
         };
         // The role waits for the first token, so that no client mistakes it for one.
         if !std::mem::replace(&mut self.begun[index], true) {
             send(Delta { role: Some("assistant"), ..Delta::text(String::new()) }, None, None);
         }
-        let mut logprobs = (self.shape.logprobs && !update.tokens.is_empty()).then(|| ChatLogprobs {
-            content: logprobs::list(&update.tokens, run.call.pipeline().vocabulary()),
-        });
-        for delta in update.events.into_iter().filter_map(|event| Delta::of(event, self.shape)) {
+        let mut logprobs = (self.wanted.logprobs && !update.tokens.is_empty())
+            .then(|| ChatLogprobs { content: logprobs::list(&update.tokens, run.vocabulary()) });
+        for delta in update.events.into_iter().filter_map(|event| Delta::of(event, self.wanted)) {
             send(delta, logprobs.take(), None);
         }
         if logprobs.is_some() {
             send(Delta::text(String::new()), logprobs, None);
         }
         if let Some(end) = update.end {
-            send(Delta::default(), None, Some(self.shape.reason(end.finish)));
+            send(Delta::default(), None, Some(self.wanted.reason(end.finish)));
         }
-        self.heading.send_usage(run, out);
+        self.header.send_usage(run, out);
     }
 }

@@ -7,7 +7,7 @@ use tengen_prompt::{ToolChoice, ToolSettings};
 use tengen_proto::Logprobs;
 use utoipa::ToSchema;
 
-use super::chat_reply::Shape;
+use super::chat_reply::ReplyOptions;
 use super::sampling::{Delivery, SamplingFields, refuse_foreign_fields};
 use super::tools::{self, ChosenTools, Tool};
 use crate::error::Error;
@@ -63,7 +63,7 @@ pub struct ChatRequest {
 pub struct ParsedChat {
     pub chat: Box<Chat>,
     pub settings: Settings,
-    pub shape: Shape,
+    pub wanted: ReplyOptions,
     pub delivery: Delivery,
 }
 
@@ -129,5 +129,5 @@ pub fn parse(body: Value, limits: &RequestOptions) -> Result<ParsedChat, Error> 
 
     let tools = ToolSettings { choice, parallel: !functions && fields.parallel_tool_calls.unwrap_or(true) };
     let chat = Chat { conversation, tools, truncate: fields.truncate.unwrap_or(false), context: Vec::new() };
-    Ok(ParsedChat { chat: Box::new(chat), settings, shape: Shape { logprobs, functions }, delivery })
+    Ok(ParsedChat { chat: Box::new(chat), settings, wanted: ReplyOptions { logprobs, functions }, delivery })
 }

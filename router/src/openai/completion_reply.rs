@@ -7,8 +7,8 @@ use tengen_output::{Event, Vocabulary};
 use tengen_proto::Token;
 use utoipa::ToSchema;
 
-use super::completion_request::Shape;
-use super::envelope::{FinishReason, Heading};
+use super::completion_request::ReplyOptions;
+use super::envelope::{ChunkHeader, FinishReason};
 use crate::logprobs::finite;
 use crate::pipeline::{Answer, Run, Update};
 use crate::streaming::{Encoder, Frames};
@@ -28,15 +28,15 @@ struct CompletionLogprobs {
     tokens: Vec<String>,
     token_logprobs: Vec<Option<f32>>,
     #[schema(value_type = Vec<Option<HashMap<String, f32>>>)]
-    top_logprobs: Vec<Option<Rivals>>,
+    top_logprobs: Vec<Option<TopLogprobs>>,
     /// In characters, from the start of the prompt.
     text_offset: Vec<usize>,
 }
 
 /// A map from token to logprob, likeliest first.
-struct Rivals(Vec<(String, f32)>);
+struct TopLogprobs(Vec<(String, f32)>);
 
-impl Serialize for Rivals {
+impl Serialize for TopLogprobs {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_map(self.0.iter().map(|(token, logprob)| (token, logprob)))
     }
@@ -44,18 +44,14 @@ impl Serialize for Rivals {
 
 impl CompletionLogprobs {
     fn push(&mut self, id: u32, scored: Option<&Token>, offset: usize, vocabulary: &Vocabulary) {
-        let rivals = |token: &Token| {
-            Rivals(
-                token
-                    .top
-                    .iter()
-                    .map(|rival| (spelling(rival.id, vocabulary), finite(rival.logprob)))
-                    .collect(),
+        let top_logprobs = |token: &Token| {
+            TopLogprobs(
+                token.top.iter().map(|top| (spelling(top.id, vocabulary), finite(top.logprob))).collect(),
             )
         };
         self.tokens.push(spelling(id, vocabulary));
         self.token_logprobs.push(scored.map(|token| finite(token.logprob)));
-        self.top_logprobs.push(scored.map(rivals));
+        self.top_logprobs.push(scored.map(top_logprobs));
         self.text_offset.push(offset);
     }
 }
@@ -76,23 +72,23 @@ fn characters(bytes: &[u8]) -> usize {
 }
 
 /// Builds one choice from its updates.
-struct Transcript {
+struct ChoiceBuilder {
     index: usize,
     prompt: usize,
     /// Where the next token begins, once the first update has come.
     offset: Option<usize>,
 }
 
-impl Transcript {
-    fn blank(&self, shape: &Shape) -> CompletionChoice {
-        let logprobs = shape.logprobs.then(CompletionLogprobs::default);
+impl ChoiceBuilder {
+    fn blank(&self, wanted: &ReplyOptions) -> CompletionChoice {
+        let logprobs = wanted.logprobs.then(CompletionLogprobs::default);
         CompletionChoice { index: self.index, text: String::new(), logprobs, finish_reason: None }
     }
 
-    fn add(&mut self, update: &Update, shape: &Shape, run: &Run, choice: &mut CompletionChoice) {
-        let vocabulary = run.call.pipeline().vocabulary();
+    fn add(&mut self, update: &Update, wanted: &ReplyOptions, run: &Run, choice: &mut CompletionChoice) {
+        let vocabulary = run.vocabulary();
         let prompt = &run.prompts[self.prompt];
-        let offset = self.offset.get_or_insert_with(|| match shape.echoes.get(self.prompt) {
+        let offset = self.offset.get_or_insert_with(|| match wanted.echoes.get(self.prompt) {
             Some(text) => {
                 choice.text = text.clone().unwrap_or_else(|| vocabulary.decode(&prompt.tokens));
                 echo_scores(&prompt.tokens, &update.scores, vocabulary, choice);
@@ -133,15 +129,15 @@ fn echo_scores(prompt: &[u32], scores: &[Token], vocabulary: &Vocabulary, choice
     }
 }
 
-pub fn choices(mut answers: Vec<Answer>, shape: &Shape, run: &Run) -> Vec<CompletionChoice> {
+pub fn choices(mut answers: Vec<Answer>, wanted: &ReplyOptions, run: &Run) -> Vec<CompletionChoice> {
     let mut choices = Vec::new();
     for prompt in 0..run.prompts.len() {
         let mut best: Vec<_> = answers.drain(..run.choices_per_prompt()).collect();
-        Answer::keep_best(&mut best, shape.returned);
+        Answer::keep_best(&mut best, wanted.returned);
         for answer in best {
-            let mut transcript = Transcript { index: choices.len(), prompt, offset: None };
-            let mut choice = transcript.blank(shape);
-            answer.updates.iter().for_each(|update| transcript.add(update, shape, run, &mut choice));
+            let mut builder = ChoiceBuilder { index: choices.len(), prompt, offset: None };
+            let mut choice = builder.blank(wanted);
+            answer.updates.iter().for_each(|update| builder.add(update, wanted, run, &mut choice));
             choices.push(choice);
         }
     }
@@ -149,27 +145,27 @@ pub fn choices(mut answers: Vec<Answer>, shape: &Shape, run: &Run) -> Vec<Comple
 }
 
 pub struct CompletionEncoder {
-    heading: Heading,
-    shape: Shape,
-    transcripts: Vec<Transcript>,
+    header: ChunkHeader,
+    wanted: ReplyOptions,
+    builders: Vec<ChoiceBuilder>,
 }
 
 impl CompletionEncoder {
-    pub fn new(heading: Heading, shape: Shape, run: &Run) -> Self {
-        let transcript = |index| Transcript { index, prompt: index / run.choices_per_prompt(), offset: None };
-        Self { heading, shape, transcripts: (0..run.choices()).map(transcript).collect() }
+    pub fn new(header: ChunkHeader, wanted: ReplyOptions, run: &Run) -> Self {
+        let builder = |index| ChoiceBuilder { index, prompt: index / run.choices_per_prompt(), offset: None };
+        Self { header, wanted, builders: (0..run.choices()).map(builder).collect() }
     }
 }
 
 impl Encoder for CompletionEncoder {
     fn encode(&mut self, update: Update, run: &Run, out: &mut Frames) {
-        let transcript = &mut self.transcripts[update.choice];
-        let mut choice = transcript.blank(&self.shape);
-        transcript.add(&update, &self.shape, run, &mut choice);
+        let builder = &mut self.builders[update.choice];
+        let mut choice = builder.blank(&self.wanted);
+        builder.add(&update, &self.wanted, run, &mut choice);
         let scored = choice.logprobs.as_ref().is_some_and(|logprobs| !logprobs.tokens.is_empty());
         if scored || !choice.text.is_empty() || choice.finish_reason.is_some() {
-            self.heading.send(choice, out);
+            self.header.send(choice, out);
         }
-        self.heading.send_usage(run, out);
+        self.header.send_usage(run, out);
     }
 }

@@ -68,8 +68,8 @@ impl Prompts {
     }
 }
 
-/// What the request asked of the answer's shape.
-pub struct Shape {
+/// What the request wants in its reply.
+pub struct ReplyOptions {
     /// For each prompt, its text if it was sent as text. Empty without `echo`.
     pub echoes: Vec<Option<String>>,
     pub logprobs: bool,
@@ -77,7 +77,7 @@ pub struct Shape {
     pub returned: usize,
 }
 
-pub fn parse(body: Value, limits: &RequestOptions) -> Result<(Request, Shape, Delivery), Error> {
+pub fn parse(body: Value, limits: &RequestOptions) -> Result<(Request, ReplyOptions, Delivery), Error> {
     refuse_foreign_fields(&body)?;
     let fields: CompletionRequest = json::read_with::<_, SamplingFields>(body)?;
     if fields.suffix.is_some_and(|suffix| !suffix.is_empty()) {
@@ -107,5 +107,5 @@ pub fn parse(body: Value, limits: &RequestOptions) -> Result<(Request, Shape, De
     at_most("prompt", inputs.len(), limits.max_client_batch_size.get(), "prompts")?;
     let text = |input: &Input| if let Input::Raw(raw) = input { Some(raw.content.text()) } else { None };
     let echoes = inputs.iter().filter(|_| echo).map(text).collect();
-    Ok((Request { inputs, settings }, Shape { echoes, logprobs, returned }, delivery))
+    Ok((Request { inputs, settings }, ReplyOptions { echoes, logprobs, returned }, delivery))
 }

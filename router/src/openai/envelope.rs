@@ -57,7 +57,7 @@ impl From<pipeline::Usage> for Usage {
 }
 
 /// The fields that all chunks of one answer share.
-pub struct Heading {
+pub struct ChunkHeader {
     id: String,
     object: &'static str,
     created: i64,
@@ -65,13 +65,13 @@ pub struct Heading {
     include_usage: bool,
 }
 
-impl Heading {
+impl ChunkHeader {
     pub fn new(id_prefix: &str, object: &'static str, delivery: Delivery, run: &Run) -> Self {
         Self {
             id: format!("{id_prefix}-{:032x}", rand::random::<u128>()),
             object,
             created: jiff::Timestamp::now().as_second(),
-            model: delivery.model.unwrap_or_else(|| run.call.pipeline().model.id.clone()),
+            model: delivery.model.unwrap_or_else(|| run.handle.pipeline().model.id.clone()),
             include_usage: delivery.include_usage,
         }
     }

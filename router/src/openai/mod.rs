@@ -4,6 +4,7 @@ mod chat_reply;
 pub mod chat_request;
 mod completion_reply;
 mod completion_request;
+pub mod dialect;
 mod envelope;
 
 mod sampling;
@@ -22,9 +23,10 @@ use self::chat_reply::{ChatChoice, ChatChunkChoice, ChatEncoder};
 use self::chat_request::{ChatRequest, ParsedChat};
 use self::completion_reply::{CompletionChoice, CompletionEncoder};
 use self::completion_request::CompletionRequest;
-use self::envelope::{Envelope, Heading};
-use crate::error::{Dialect, Error, OpenAiError};
-use crate::pipeline::{Call, Input, Pipeline, Request};
+use self::dialect::{DIALECT, OpenAiError};
+use self::envelope::{ChunkHeader, Envelope};
+use crate::error::Error;
+use crate::pipeline::{Input, Pipeline, Request, RequestHandle};
 use crate::{respond, streaming};
 
 /// Answer a conversation
@@ -38,21 +40,21 @@ use crate::{respond, streaming};
         (status = "4XX", description = "The request is refused", body = OpenAiError),
     ),
 )]
-pub async fn chat(call: Call, body: Value) -> Result<Response, Error> {
-    let ParsedChat { chat, settings, shape, delivery } =
-        call.read(|pipeline| chat_request::parse(body, &pipeline.options)).await?;
+pub async fn chat(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+    let ParsedChat { chat, settings, wanted, delivery } =
+        handle.read(|pipeline| chat_request::parse(body, &pipeline.options)).await?;
     let request = Request { inputs: vec![Input::Chat(chat)], settings };
-    let run = call.start(request).await?;
+    let run = handle.start(request).await?;
     if delivery.stream {
-        let heading = Heading::new("chatcmpl", "chat.completion.chunk", delivery, &run);
-        let encoder = ChatEncoder::new(heading, shape, &run);
-        return streaming::respond(Dialect::OpenAi, run, encoder).await;
+        let header = ChunkHeader::new("chatcmpl", "chat.completion.chunk", delivery, &run);
+        let encoder = ChatEncoder::new(header, wanted, &run);
+        return streaming::respond(&DIALECT, run, encoder).await;
     }
-    let heading = Heading::new("chatcmpl", "chat.completion", delivery, &run);
+    let header = ChunkHeader::new("chatcmpl", "chat.completion", delivery, &run);
     respond::collected(run, move |answers, run| {
         let choices =
-            answers.iter().enumerate().map(|(index, answer)| ChatChoice::new(index, answer, shape, run));
-        respond::json(heading.whole(choices.collect(), run))
+            answers.iter().enumerate().map(|(index, answer)| ChatChoice::new(index, answer, wanted, run));
+        respond::json(header.whole(choices.collect(), run))
     })
     .await
 }
@@ -68,18 +70,18 @@ pub async fn chat(call: Call, body: Value) -> Result<Response, Error> {
         (status = "4XX", description = "The request is refused", body = OpenAiError),
     ),
 )]
-pub async fn completions(call: Call, body: Value) -> Result<Response, Error> {
-    let (request, shape, delivery) =
-        call.read(|pipeline| completion_request::parse(body, &pipeline.options)).await?;
-    let run = call.start(request).await?;
+pub async fn completions(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+    let (request, wanted, delivery) =
+        handle.read(|pipeline| completion_request::parse(body, &pipeline.options)).await?;
+    let run = handle.start(request).await?;
     let stream = delivery.stream;
-    let heading = Heading::new("cmpl", "text_completion", delivery, &run);
+    let header = ChunkHeader::new("cmpl", "text_completion", delivery, &run);
     if stream {
-        let encoder = CompletionEncoder::new(heading, shape, &run);
-        return streaming::respond(Dialect::OpenAi, run, encoder).await;
+        let encoder = CompletionEncoder::new(header, wanted, &run);
+        return streaming::respond(&DIALECT, run, encoder).await;
     }
     respond::collected(run, move |answers, run| {
-        respond::json(heading.whole(completion_reply::choices(answers, &shape, run), run))
+        respond::json(header.whole(completion_reply::choices(answers, &wanted, run), run))
     })
     .await
 }

@@ -1,13 +1,14 @@
 //! The one way from a request to its tokens and back. It does not know which dialect asked.
 
-mod call;
-mod draft;
-mod lane;
+mod choice;
+mod handle;
 mod model;
+mod preprocess;
 mod report;
 mod request;
 mod run;
 mod submit;
+mod update;
 mod workers;
 
 use std::sync::Arc;
@@ -19,13 +20,14 @@ use tengen_output::{Planner, Vocabulary};
 use tengen_prompt::{Prompter, Renderer};
 use tokio::sync::Semaphore;
 
-pub use self::call::{Call, Purpose};
-pub use self::draft::compose;
+pub use self::handle::{Purpose, RequestHandle};
 use self::model::Model;
+pub use self::preprocess::compose;
 pub use self::request::{
     Chat, Input, Length, MAX_SCHEMA_BYTES, Raw, Request, Settings, at_most, count, model_name,
 };
-pub use self::run::{Answer, End, Finish, Run, Update, Usage};
+pub use self::run::Run;
+pub use self::update::{Answer, End, Finish, Update, Usage};
 use self::workers::Workers;
 pub use self::workers::off_thread;
 use crate::RouterArgs;
@@ -45,7 +47,7 @@ pub struct Pipeline {
     images: Option<Images>,
     /// Ids from this one up are not tokens.
     vocabulary_size: u32,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     /// One permit for each JSON value that large bodies may hold together.
     parsed_values: Arc<Semaphore>,
     workers: Workers,
@@ -78,7 +80,7 @@ impl Pipeline {
             planner,
             images,
             vocabulary_size: tokenizer_vocab_size.min(engine.info().vocab_size),
-            places: Arc::new(Semaphore::new(
+            permits: Arc::new(Semaphore::new(
                 options.max_concurrent_requests.get().min(Semaphore::MAX_PERMITS),
             )),
             parsed_values: Arc::new(Semaphore::new(2 * crate::json::MAX_VALUES)),

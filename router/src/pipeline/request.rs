@@ -17,7 +17,7 @@ pub const MAX_TOOLS: usize = 512;
 pub const MAX_SCHEMA_BYTES: usize = 1 << 20;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_NAME_BYTES: usize = 1024;
-/// As in TGI, a prompt need leave no more room than this, however long an answer is asked for.
+/// A prompt need leave no more room than this, however long an answer is asked for.
 const MOST_RESERVED_TOKENS: usize = 1024;
 /// Below this, logits overflow when divided, and sampling is greedy in all but name.
 const GREEDY_TEMPERATURE: f32 = 1e-5;

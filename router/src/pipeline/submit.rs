@@ -4,10 +4,10 @@ use tengen_engine::{Choice, Constraint, Image, Job, Rejection};
 use tengen_output::{Matcher, Parser, ReplySettings};
 use tengen_proto::Sampling;
 
-use super::draft::Draft;
-use super::lane::Lane;
+use super::choice::ChoiceStream;
+use super::preprocess::Preprocessed;
 use super::run::Queued;
-use super::{Call, Pipeline, Request, Run, Settings, at_most, report};
+use super::{Pipeline, Request, RequestHandle, Run, Settings, at_most, report};
 use crate::error::{Error, Kind};
 
 /// Over all prompts of a request, unless `--max-choices` is higher.
@@ -21,15 +21,15 @@ struct Prepared {
     prompt: Queued,
 }
 
-impl Call {
+impl RequestHandle {
     pub async fn start(&self, Request { inputs, settings }: Request) -> Result<Run, Error> {
         let most = MAX_ANSWERS.max(self.pipeline().options.max_choices.get());
         at_most("n", inputs.len().saturating_mul(settings.choices), most, "answers over all prompts")?;
-        let drafts = self.draft(inputs).await?;
+        let inputs = self.preprocess(inputs).await?;
         let prepare_all = move |pipeline: &Pipeline| {
             pipeline
                 .check_ids("logit_bias", settings.sampling.logit_bias.iter().map(|bias| bias.token_id))?;
-            drafts.into_iter().map(|draft| prepare(draft, &settings, pipeline)).collect()
+            inputs.into_iter().map(|input| prepare(input, &settings, pipeline)).collect()
         };
         let prepared: Vec<Prepared> = self.work(prepare_all).await?;
         self.prepared();
@@ -40,7 +40,7 @@ impl Call {
         at_most("logprobs", scores.sum(), MAX_PROMPT_LOGPROBS, "prompt logprobs over all answers")?;
         let validation = self.elapsed();
 
-        let (mut prompts, mut lanes) = (Vec::new(), Vec::new());
+        let (mut prompts, mut streams) = (Vec::new(), Vec::new());
         for Prepared { job, parsers, prompt } in prepared {
             let seeds: Vec<_> = job.choices.iter().map(|choice| choice.sampling.seed).collect();
             let max_tokens = job.max_tokens;
@@ -53,26 +53,26 @@ impl Call {
                 Error::new(kind, rejection)
             })?;
             for ((generation, parser), seed) in generations.into_iter().zip(parsers).zip(seeds) {
-                lanes.push(Lane::new(self, lanes.len(), seed, generation, parser));
+                streams.push(ChoiceStream::new(self, streams.len(), seed, generation, parser));
             }
             report::queued(prompt.tokens.len(), max_tokens);
             prompts.push(prompt);
         }
-        Ok(Run::new(self.clone(), prompts, lanes, validation))
+        Ok(Run::new(self.clone(), prompts, streams, validation))
     }
 }
 
-fn prepare(mut draft: Draft, settings: &Settings, pipeline: &Pipeline) -> Result<Prepared, Error> {
-    let prompt = draft.fit(settings, pipeline)?;
+fn prepare(mut input: Preprocessed, settings: &Settings, pipeline: &Pipeline) -> Result<Prepared, Error> {
+    let prompt = input.fit(settings, pipeline)?;
     if prompt.tokens.is_empty() {
-        return Err(Error::invalid(draft.field(), "cannot be empty"));
+        return Err(Error::invalid(input.field(), "cannot be empty"));
     }
     let max_tokens = settings.length.after(prompt.tokens.len(), pipeline.max_total_tokens)?;
 
     let format_field = settings.format.as_ref().map_or("tool_choice", |(field, _)| field);
     let reply = ReplySettings {
         prompt: &prompt.tokens,
-        chat: draft.plan.take(),
+        chat: input.plan.take(),
         stops: settings.stops.clone(),
         keep_stop: settings.keep_stop,
         format: settings.format.as_ref().map(|(_, format)| format.clone()),
@@ -100,7 +100,7 @@ fn prepare(mut draft: Draft, settings: &Settings, pipeline: &Pipeline) -> Result
     let endless = settings.ignore_eos && !constrained;
 
     let image = |slot: tengen_prompt::ImageSlot| {
-        let prepared = &draft.images[slot.image];
+        let prepared = &input.images[slot.image];
         Image { hash: prepared.hash, chunk: prepared.chunk.clone(), spans: slot.positions }
     };
     let job = Job {

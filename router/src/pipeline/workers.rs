@@ -16,8 +16,8 @@ pub struct Workers {
 
 impl Workers {
     pub fn new(count: usize) -> Self {
-        let lane = || Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)));
-        Self { small: lane(), large: lane() }
+        let permits = || Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)));
+        Self { small: permits(), large: permits() }
     }
 
     pub async fn run<T: Send + 'static>(
@@ -25,8 +25,8 @@ impl Workers {
         body_bytes: usize,
         work: impl FnOnce() -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let lane = if body_bytes > LARGE_BODY_BYTES { &self.large } else { &self.small };
-        let turn = Arc::clone(lane).acquire_owned().await;
+        let permits = if body_bytes > LARGE_BODY_BYTES { &self.large } else { &self.small };
+        let turn = Arc::clone(permits).acquire_owned().await;
         // The work keeps the turn, since it runs on even if the client hangs up.
         off_thread(move || (work(), turn).0).await
     }

@@ -8,6 +8,7 @@ use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer, ExposeHeaders};
 
 use super::{ServerOptions, options::ApiKey};
+use crate::dialect::KeyScheme;
 use crate::error::{Error, Kind};
 
 pub struct Access {
@@ -37,17 +38,16 @@ impl Access {
         (!self.origins.is_empty()).then_some(layer)
     }
 
-    pub fn check(&self, method: &Method, headers: &HeaderMap) -> Result<(), Error> {
+    pub fn check(&self, method: &Method, headers: &HeaderMap, scheme: &KeyScheme) -> Result<(), Error> {
         if method == Method::POST && self.skipped_preflight(headers) {
             let reason = "this web origin may not call the server (--cors-allow-origin)";
             return Err(Error::new(Kind::Forbidden, reason));
         }
         let Some(ApiKey(key)) = &self.key else { return Ok(()) };
-        let sent = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
-        match sent.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer ")) {
-            Some((_, token)) if token.trim_ascii().ct_eq(key.as_bytes()).into() => Ok(()),
+        match (scheme.find)(headers) {
+            Some(sent) if sent.ct_eq(key.as_bytes()).into() => Ok(()),
             Some(_) => Err(Error::new(Kind::Unauthorized, "the API key is wrong")),
-            None => Err(Error::new(Kind::Unauthorized, "send the API key as `Authorization: Bearer KEY`")),
+            None => Err(Error::new(Kind::Unauthorized, scheme.advice)),
         }
     }
 

@@ -24,18 +24,18 @@ const DISCARD_TIME: Duration = Duration::from_secs(10);
 
 pub struct Bodies {
     limit: usize,
-    patience: Duration,
-    /// A body pays as its bytes arrive, so a slow sender cannot reserve what it has not sent.
+    client_timeout: Duration,
+    /// A body takes permits as its bytes arrive, so a slow sender cannot reserve what it has not sent.
     pool: Semaphore,
-    /// Half-read bodies could fill the pool and wait for each other. The holder of this needs none.
-    overdraft: Mutex<()>,
+    /// Half-read bodies could fill the pool and wait for each other. One at a time may go past the pool.
+    overflow: Mutex<()>,
 }
 
 /// A body's share of memory, to keep for as long as it or its parsed form is around.
 #[derive(Default)]
 pub struct Share<'a> {
-    paid: Option<SemaphorePermit<'a>>,
-    overdraft: Option<MutexGuard<'a, ()>>,
+    permits: Option<SemaphorePermit<'a>>,
+    overflow: Option<MutexGuard<'a, ()>>,
 }
 
 impl Bodies {
@@ -49,11 +49,11 @@ impl Bodies {
         let limit = options.payload_limit.get();
         Self {
             limit,
-            patience: options.client_timeout,
+            client_timeout: options.client_timeout,
             pool: Semaphore::new(
                 limit.saturating_mul(POOL_BODIES).clamp(*POOL_BYTES.start(), *POOL_BYTES.end()),
             ),
-            overdraft: Mutex::new(()),
+            overflow: Mutex::new(()),
         }
     }
 
@@ -69,7 +69,7 @@ impl Bodies {
         let too_slow = |_| Error::new(Kind::Timeout, "the body arrived too slowly (--client-timeout)");
         let mut chunks = http_body_util::BodyDataStream::new(body);
         let (mut bytes, mut values, mut share) = (Vec::new(), 0, Share::default());
-        let mut deadline = Instant::now() + self.patience;
+        let mut deadline = Instant::now() + self.client_timeout;
         while let Some(chunk) = timeout_at(deadline, chunks.next()).await.map_err(too_slow)? {
             let chunk =
                 chunk.map_err(|error| Error::new(Kind::Invalid, format!("the body broke off: {error}")))?;
@@ -80,28 +80,28 @@ impl Bodies {
             self.grow(&mut share, size + (values * VALUE_BYTES).min(self.limit)).await?;
             bytes.extend_from_slice(&chunk);
 
-            // Each chunk buys time, and waiting for memory is not the client's fault.
-            let earned = Duration::from_secs_f64(chunk.len() as f64 / MIN_BYTES_PER_SECOND);
-            deadline = (deadline + earned + arrived.elapsed()).min(Instant::now() + self.patience);
+            // Each chunk extends the deadline, and waiting for memory is not the client's fault.
+            let extension = Duration::from_secs_f64(chunk.len() as f64 / MIN_BYTES_PER_SECOND);
+            deadline = (deadline + extension + arrived.elapsed()).min(Instant::now() + self.client_timeout);
         }
         Ok((bytes.into(), share))
     }
 
     async fn grow<'a>(&'a self, share: &mut Share<'a>, total: usize) -> Result<(), Error> {
-        let owed =
-            total.saturating_sub(FREE_BYTES + share.paid.as_ref().map_or(0, SemaphorePermit::num_permits));
-        if owed == 0 || share.overdraft.is_some() {
+        let missing =
+            total.saturating_sub(FREE_BYTES + share.permits.as_ref().map_or(0, SemaphorePermit::num_permits));
+        if missing == 0 || share.overflow.is_some() {
             return Ok(());
         }
         tokio::select! {
             biased;
-            Ok(more) = self.pool.acquire_many(u32::try_from(owed).unwrap_or(u32::MAX)) => match &mut share.paid {
-                Some(paid) => paid.merge(more),
-                None => share.paid = Some(more),
+            Ok(more) = self.pool.acquire_many(u32::try_from(missing).unwrap_or(u32::MAX)) => match &mut share.permits {
+                Some(permits) => permits.merge(more),
+                None => share.permits = Some(more),
             },
-            overdraft = timeout(self.patience, self.overdraft.lock()) => {
+            overflow = timeout(self.client_timeout, self.overflow.lock()) => {
                 let full = |_| Error::new(Kind::Overloaded, "too many large requests are open; try again");
-                share.overdraft = Some(overdraft.map_err(full)?);
+                share.overflow = Some(overflow.map_err(full)?);
             }
         }
         Ok(())

@@ -37,8 +37,8 @@ pub struct OverLimit(pub usize);
 pub struct Connections {
     routes: Router,
     limit: usize,
-    places: Arc<Semaphore>,
-    spare_places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
+    spare_permits: Arc<Semaphore>,
     client_timeout: Duration,
     closing: CancellationToken,
     open: TaskTracker,
@@ -56,8 +56,8 @@ impl Connections {
         Self {
             routes,
             limit,
-            places: Arc::new(Semaphore::new(limit)),
-            spare_places: Arc::new(Semaphore::new(spare)),
+            permits: Arc::new(Semaphore::new(limit)),
+            spare_permits: Arc::new(Semaphore::new(spare)),
             client_timeout: options.client_timeout,
             closing: CancellationToken::new(),
             open: TaskTracker::new(),
@@ -86,15 +86,15 @@ impl Connections {
 
     fn admit(&self, stream: TcpStream) {
         let this = self.clone();
-        if let Ok(place) = Arc::clone(&self.places).try_acquire_owned() {
+        if let Ok(permit) = Arc::clone(&self.permits).try_acquire_owned() {
             self.open.spawn(async move {
                 this.serve(stream, None).await;
-                drop(place);
+                drop(permit);
             });
-        } else if let Ok(place) = Arc::clone(&self.spare_places).try_acquire_owned() {
+        } else if let Ok(permit) = Arc::clone(&self.spare_permits).try_acquire_owned() {
             self.open.spawn(async move {
                 let _ = timeout(SPARE_LIFETIME, this.serve(stream, Some(OverLimit(this.limit)))).await;
-                drop(place);
+                drop(permit);
             });
         }
     }
@@ -102,7 +102,7 @@ impl Connections {
     async fn serve(&self, stream: TcpStream, over_limit: Option<OverLimit>) {
         // A token should leave at once. This only fails if the client has already gone.
         let _ = stream.set_nodelay(true);
-        let stream = Impatient { stream, patience: self.client_timeout, blocked: None };
+        let stream = WriteTimeout { stream, client_timeout: self.client_timeout, blocked: None };
         let service = service_fn(|mut request: Request<Incoming>| {
             if let Some(mark) = over_limit {
                 request.extensions_mut().insert(mark);
@@ -145,25 +145,25 @@ fn raise_file_limit() -> usize {
     usize::try_from(limit.rlim_cur).unwrap_or(usize::MAX)
 }
 
-/// A socket whose writes fail once the client has read nothing for `patience`.
-struct Impatient {
+/// A socket whose writes fail once the client has read nothing for `client_timeout`.
+struct WriteTimeout {
     stream: TcpStream,
-    patience: Duration,
+    client_timeout: Duration,
     blocked: Option<Pin<Box<Sleep>>>,
 }
 
-impl Impatient {
+impl WriteTimeout {
     fn watch(&mut self, cx: &mut Context<'_>, write: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         if write.is_ready() {
             self.blocked = None;
             return write;
         }
-        ready!(self.blocked.get_or_insert_with(|| Box::pin(sleep(self.patience))).as_mut().poll(cx));
+        ready!(self.blocked.get_or_insert_with(|| Box::pin(sleep(self.client_timeout))).as_mut().poll(cx));
         Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, "the client stopped reading")))
     }
 }
 
-impl AsyncRead for Impatient {
+impl AsyncRead for WriteTimeout {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -173,7 +173,7 @@ impl AsyncRead for Impatient {
     }
 }
 
-impl AsyncWrite for Impatient {
+impl AsyncWrite for WriteTimeout {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         let write = Pin::new(&mut self.stream).poll_write(cx, buf);
         self.watch(cx, write)

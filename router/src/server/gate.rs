@@ -33,7 +33,8 @@ use super::{
     record::OpenRequest,
     traces::Traces,
 };
-use crate::error::{Dialect, Error, Kind};
+use crate::dialect::Dialects;
+use crate::error::{Error, Kind};
 
 /// Requests let in between two looks at the sockets, so that a probe never waits for a whole burst.
 const REQUESTS_PER_TURN: usize = 8;
@@ -55,24 +56,26 @@ pub struct Gate {
     pub metrics: Metrics,
     pub traces: Option<Traces>,
     engine: OnceLock<Engine>,
-    patience: Duration,
+    client_timeout: Duration,
+    dialects: Dialects,
     access: Access,
     bodies: Bodies,
-    turnstile: Semaphore,
+    admission: Semaphore,
 }
 
 impl Gate {
-    pub fn new(options: &ServerOptions) -> anyhow::Result<Arc<Self>> {
+    pub fn new(options: &ServerOptions, dialects: Dialects) -> anyhow::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             phase: watch::Sender::new(Phase::Loading),
             requests: TaskTracker::new(),
             metrics: Metrics::install()?,
             traces: Traces::new(options)?,
             engine: OnceLock::new(),
-            patience: options.client_timeout,
+            client_timeout: options.client_timeout,
+            dialects,
             access: Access::new(options)?,
             bodies: Bodies::new(options),
-            turnstile: Semaphore::new(REQUESTS_PER_TURN),
+            admission: Semaphore::new(REQUESTS_PER_TURN),
         }))
     }
 
@@ -106,8 +109,7 @@ impl Gate {
         Some(match path {
             "/health" | "/ping" if ready => StatusCode::OK.into_response(),
             "/live" if live => StatusCode::OK.into_response(),
-            // Some of Ollama's clients look for these words.
-            "/" if ready => "Ollama is running".into_response(),
+            "/" if ready => self.dialects.greeting.into_response(),
             "/" | "/health" | "/ping" | "/live" => {
                 let body = Json(json!({"error": "unhealthy", "error_type": "healthcheck"}));
                 (StatusCode::SERVICE_UNAVAILABLE, body).into_response()
@@ -120,7 +122,7 @@ impl Gate {
     }
 
     async fn pass(&self, request: Request) -> Result<Response, Error> {
-        let turn = self.turnstile.acquire().await;
+        let turn = self.admission.acquire().await;
         yield_now().await;
         drop(turn);
 
@@ -148,11 +150,11 @@ impl Gate {
                 format!("{limit} connections are open (--max-connections)"),
             ));
         }
-        self.access.check(&head.method, &head.headers)?;
+        self.access.check(&head.method, &head.headers, &(self.dialects.of_path)(head.uri.path()).key)?;
         self.bodies.check_size(usize::try_from(announced_bytes).unwrap_or(usize::MAX))?;
 
         let mut phase = self.phase.subscribe();
-        let _ = timeout(self.patience, phase.wait_for(|phase| !matches!(phase, Phase::Loading))).await;
+        let _ = timeout(self.client_timeout, phase.wait_for(|phase| !matches!(phase, Phase::Loading))).await;
         let unavailable = |reason: &str| Err(Error::new(Kind::Unavailable, reason));
         match self.current_phase() {
             Phase::Ready(routes) | Phase::Leaving(routes) => Ok(routes),
@@ -170,15 +172,11 @@ async fn answer(State(gate): State<Arc<Gate>>, mut request: Request) -> Response
         return response;
     }
     let open = OpenRequest::new(&mut request, gate.requests.token(), gate.traces.as_ref());
-    let dialect = Dialect::of(request.uri().path());
-    let mut response = gate.pass(request).await.unwrap_or_else(|refusal| refusal.respond(dialect));
+    let dialect = (gate.dialects.of_path)(request.uri().path());
+    let mut response = gate.pass(request).await.unwrap_or_else(|refusal| dialect.refuse(&refusal));
 
-    let status = response.status();
-    if status == StatusCode::UNAUTHORIZED {
-        response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-    }
     // A client that reconnects reaches another replica.
-    if status == StatusCode::REQUEST_TIMEOUT || !matches!(gate.current_phase(), Phase::Ready(_)) {
+    if response.status() == StatusCode::REQUEST_TIMEOUT || !matches!(gate.current_phase(), Phase::Ready(_)) {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     open.end_with(response)

@@ -1,4 +1,4 @@
-//! Keeps the HTTP server through its life: loading, ready, then draining or failed. Knows no dialect's routes.
+//! Keeps the HTTP server through its life: loading, ready, then draining or failed. Knows no dialect.
 
 mod access;
 mod body;
@@ -33,13 +33,15 @@ pub use self::{
     options::ServerOptions,
     record::{Generated, RequestRecord},
 };
+use crate::dialect::Dialects;
+pub use crate::serve;
 
 /// After a failure, the time in which open requests get their errors and `/live` shows it.
 const FAILURE_TIME: Duration = Duration::from_secs(1);
 /// For finished responses to leave their sockets.
 const FLUSH_TIME: Duration = Duration::from_secs(5);
 /// For errors to do the same.
-const LAST_WORDS_TIME: Duration = Duration::from_millis(500);
+const ERROR_FLUSH_TIME: Duration = Duration::from_millis(500);
 
 /// What is served once the model has loaded.
 pub struct Application {
@@ -50,13 +52,14 @@ pub struct Application {
 }
 
 /// Answers probes while `start` loads the model, then serves it until a signal or a failure.
-pub async fn serve(
+pub(crate) async fn serve_dialects(
     options: &ServerOptions,
+    dialects: Dialects,
     start: impl Future<Output = anyhow::Result<Application>>,
 ) -> anyhow::Result<()> {
     let started = Instant::now();
     let mut signals = Signals::new()?;
-    let gate = Gate::new(options)?;
+    let gate = Gate::new(options, dialects)?;
     let connections = Connections::new(options, gate.routes());
     let listeners = listen(options)?;
     let url = listen::local_url(listeners[0].local_addr()?);
@@ -89,7 +92,7 @@ pub async fn serve(
         Ok(()) => Phase::Draining,
         Err(cause) => Phase::Failed(cause.to_string()),
     });
-    let _ = timeout(LAST_WORDS_TIME, connections.close()).await;
+    let _ = timeout(ERROR_FLUSH_TIME, connections.close()).await;
     if let Some(traces) = &gate.traces {
         traces.flush().await;
     }

@@ -6,10 +6,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
+use super::dialect::TgiError;
 use super::request::{self, Route};
-use crate::error::{Error, TgiError};
+use crate::error::Error;
 use crate::openai::{self, chat_request};
-use crate::pipeline::{Answer, Call, Input, Pipeline, Request, at_most};
+use crate::pipeline::{Answer, Input, Pipeline, Request, RequestHandle, at_most};
 use crate::{json, respond};
 
 /// SageMaker: the body of `POST /`, of a chat or of a completion
@@ -21,11 +22,11 @@ use crate::{json, respond};
         (status = "4XX", description = "The request is refused", body = TgiError),
     ),
 )]
-pub async fn invocations(call: Call, body: Value) -> Result<Response, Error> {
+pub async fn invocations(handle: RequestHandle, body: Value) -> Result<Response, Error> {
     match ["inputs", "messages", "prompt"].map(|key| !body[key].is_null()) {
-        [true, ..] => super::root(call, body).await,
-        [_, true, _] => openai::chat(call, body).await,
-        [.., true] => openai::completions(call, body).await,
+        [true, ..] => super::root(handle, body).await,
+        [_, true, _] => openai::chat(handle, body).await,
+        [.., true] => openai::completions(handle, body).await,
         _ => Err(Error::invalid("", "the body needs one of `inputs`, `messages` and `prompt`")),
     }
 }
@@ -51,11 +52,11 @@ struct VertexResponse {
         (status = "4XX", description = "The request is refused", body = TgiError),
     ),
 )]
-pub async fn vertex(call: Call, body: Value) -> Result<Response, Error> {
-    let instances = call.read(|pipeline| read_instances(body, pipeline)).await?;
+pub async fn vertex(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+    let instances = handle.read(|pipeline| read_instances(body, pipeline)).await?;
     let mut runs = Vec::new();
     for (index, (request, prefix)) in instances.into_iter().enumerate() {
-        runs.push((call.start(request).await.map_err(within(index))?, prefix));
+        runs.push((handle.start(request).await.map_err(within(index))?, prefix));
     }
     let predictions = runs.into_iter().map(|(mut run, prefix)| async move {
         let mut answers = run.collect().await?;
@@ -79,7 +80,7 @@ fn read_instances(body: Value, pipeline: &Pipeline) -> Result<Vec<(Request, Stri
     let read = |instance: Value| {
         if instance["messages"].is_null() {
             return request::parse(instance, Route::Generate, pipeline)
-                .map(|(request, shape)| (request, shape.prefix));
+                .map(|(request, wanted)| (request, wanted.prefix));
         }
         let parsed = chat_request::parse(instance, &pipeline.options)?;
         if parsed.settings.choices > 1 || !parsed.chat.conversation.tools.is_empty() {

@@ -11,10 +11,11 @@ use tengen_output::Vocabulary;
 use tengen_prompt::Prompt;
 use utoipa::ToSchema;
 
+use super::dialect::TgiError;
 use super::request::GenerateRequest;
-use crate::error::{Error, TgiError};
+use crate::error::Error;
 use crate::openai::chat_request::{self, ChatRequest};
-use crate::pipeline::{Call, Input, Pipeline, Settings};
+use crate::pipeline::{Input, Pipeline, RequestHandle, Settings};
 use crate::{headers, json, respond};
 
 #[derive(Serialize, ToSchema)]
@@ -51,10 +52,10 @@ fn tokens(prompt: &Prompt, vocabulary: &Vocabulary) -> Vec<PromptToken> {
         (status = "4XX", description = "The request is refused", body = TgiError),
     ),
 )]
-pub async fn tokenize(call: Call, body: Value) -> Result<Response, Error> {
-    let raw = call.read(|_| json::read(body).map(GenerateRequest::into_raw)).await?;
-    let prompt = call.inspect(Input::Raw(raw), Settings::default()).await?;
-    call.work(move |pipeline| Ok(respond::json(tokens(&prompt, pipeline.vocabulary())))).await
+pub async fn tokenize(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+    let raw = handle.read(|_| json::read(body).map(GenerateRequest::into_raw)).await?;
+    let prompt = handle.inspect(Input::Raw(raw), Settings::default()).await?;
+    handle.work(move |pipeline| Ok(respond::json(tokens(&prompt, pipeline.vocabulary())))).await
 }
 
 /// Render and tokenize a chat
@@ -65,16 +66,17 @@ pub async fn tokenize(call: Call, body: Value) -> Result<Response, Error> {
         (status = "4XX", description = "The request is refused", body = TgiError),
     ),
 )]
-pub async fn chat_tokenize(call: Call, body: Value) -> Result<Response, Error> {
-    let parsed = call.read(|pipeline| chat_request::parse(body, &pipeline.options)).await?;
-    let prompt = call.inspect(Input::Chat(parsed.chat), parsed.settings).await?;
-    call.work(move |pipeline| {
-        let tokenize_response = tokens(&prompt, pipeline.vocabulary());
-        let mut response = respond::json(ChatTokens { tokenize_response, templated_text: prompt.text });
-        headers::set_losses(response.headers_mut(), prompt.dropped, prompt.omitted);
-        Ok(response)
-    })
-    .await
+pub async fn chat_tokenize(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+    let parsed = handle.read(|pipeline| chat_request::parse(body, &pipeline.options)).await?;
+    let prompt = handle.inspect(Input::Chat(parsed.chat), parsed.settings).await?;
+    handle
+        .work(move |pipeline| {
+            let tokenize_response = tokens(&prompt, pipeline.vocabulary());
+            let mut response = respond::json(ChatTokens { tokenize_response, templated_text: prompt.text });
+            headers::set_losses(response.headers_mut(), prompt.dropped, prompt.omitted);
+            Ok(response)
+        })
+        .await
 }
 
 #[derive(Serialize, ToSchema)]

@@ -1,6 +1,7 @@
 //! TGI's own routes.
 
 pub mod cloud;
+pub mod dialect;
 pub mod inspect;
 mod reply;
 mod request;
@@ -8,10 +9,11 @@ mod request;
 use axum::response::Response;
 use serde_json::Value;
 
+use self::dialect::{DIALECT, TgiError};
 use self::reply::{GenerateResponse, StreamResponse, TokenEncoder};
 use self::request::{GenerateRequest, Route};
-use crate::error::{Dialect, Error, TgiError};
-use crate::pipeline::Call;
+use crate::error::Error;
+use crate::pipeline::RequestHandle;
 use crate::{respond, streaming};
 
 /// Continue a raw prompt, streamed if `stream` is set
@@ -25,8 +27,8 @@ use crate::{respond, streaming};
         (status = "4XX", description = "The request is refused", body = TgiError),
     ),
 )]
-pub async fn root(call: Call, body: Value) -> Result<Response, Error> {
-    answer(call, body, Route::Root).await
+pub async fn root(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+    answer(handle, body, Route::Root).await
 }
 
 /// Continue a raw prompt
@@ -37,8 +39,8 @@ pub async fn root(call: Call, body: Value) -> Result<Response, Error> {
         (status = "4XX", description = "The request is refused", body = TgiError),
     ),
 )]
-pub async fn generate(call: Call, body: Value) -> Result<Response, Error> {
-    answer(call, body, Route::Generate).await
+pub async fn generate(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+    answer(handle, body, Route::Generate).await
 }
 
 /// Continue a raw prompt, token by token
@@ -49,17 +51,17 @@ pub async fn generate(call: Call, body: Value) -> Result<Response, Error> {
         (status = "4XX", description = "The request is refused", body = TgiError),
     ),
 )]
-pub async fn generate_stream(call: Call, body: Value) -> Result<Response, Error> {
-    answer(call, body, Route::Stream).await
+pub async fn generate_stream(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+    answer(handle, body, Route::Stream).await
 }
 
-async fn answer(call: Call, body: Value, route: Route) -> Result<Response, Error> {
-    let (request, shape) = call.read(move |pipeline| request::parse(body, route, pipeline)).await?;
-    let run = call.start(request).await?;
-    if shape.stream {
-        return streaming::respond(Dialect::Tgi, run, TokenEncoder::new(shape)).await;
+async fn answer(handle: RequestHandle, body: Value, route: Route) -> Result<Response, Error> {
+    let (request, wanted) = handle.read(move |pipeline| request::parse(body, route, pipeline)).await?;
+    let run = handle.start(request).await?;
+    if wanted.stream {
+        return streaming::respond(&DIALECT, run, TokenEncoder::new(wanted)).await;
     }
-    respond::collected(run, move |answers, run| match (route, GenerateResponse::new(answers, &shape, run)) {
+    respond::collected(run, move |answers, run| match (route, GenerateResponse::new(answers, &wanted, run)) {
         (Route::Root, answer) => respond::json([answer]),
         (_, answer) => respond::json(answer),
     })

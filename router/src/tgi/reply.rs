@@ -4,7 +4,7 @@ use serde::Serialize;
 use tengen_output::{Detokenizer, Event, Vocabulary};
 use utoipa::ToSchema;
 
-use super::request::Shape;
+use super::request::ReplyOptions;
 use crate::logprobs::finite;
 use crate::pipeline::{Answer, End, Finish, Run, Update};
 use crate::streaming::{Encoder, Frames};
@@ -77,13 +77,13 @@ struct Token {
 }
 
 impl Ending {
-    fn new(end: &End, shape: &Shape) -> Self {
+    fn new(end: &End, wanted: &ReplyOptions) -> Self {
         let finish_reason = match end.finish {
             Finish::Length => StopReason::Length,
             Finish::Eos | Finish::ToolCalls => StopReason::EosToken,
             Finish::StopString => StopReason::StopSequence,
         };
-        Self { finish_reason, generated_tokens: end.generated, seed: shape.sampled.then_some(end.seed) }
+        Self { finish_reason, generated_tokens: end.generated, seed: wanted.sampled.then_some(end.seed) }
     }
 }
 
@@ -96,7 +96,7 @@ fn text(update: &Update) -> String {
         .collect()
 }
 
-/// An update's one token with its rivals. Nothing is withheld here, since stop strings are kept.
+/// An update's one token with its top logprobs. Nothing is withheld here, since stop strings are kept.
 fn token(update: &Update, vocabulary: &Vocabulary) -> Option<(Token, Vec<Token>)> {
     let eos = update.end.as_ref().and_then(|end| end.eos.as_ref());
     let sampled = eos.or(update.tokens.last())?;
@@ -111,43 +111,43 @@ fn token(update: &Update, vocabulary: &Vocabulary) -> Option<(Token, Vec<Token>)
     if !token.special {
         token.text = text(update);
     }
-    Some((token, sampled.top.iter().map(|rival| spelled(rival.id, rival.logprob)).collect()))
+    Some((token, sampled.top.iter().map(|top| spelled(top.id, top.logprob)).collect()))
 }
 
 impl BestOfSequence {
-    fn new(answer: &Answer, shape: &Shape, run: &Run) -> Self {
-        let vocabulary = run.call.pipeline().vocabulary();
+    fn new(answer: &Answer, wanted: &ReplyOptions, run: &Run) -> Self {
+        let vocabulary = run.vocabulary();
         let tokens =
-            answer.updates.iter().filter(|_| shape.details).filter_map(|update| token(update, vocabulary));
+            answer.updates.iter().filter(|_| wanted.details).filter_map(|update| token(update, vocabulary));
         let (tokens, mut top_tokens): (_, Vec<_>) = tokens.unzip();
-        top_tokens.retain(|_| shape.top_tokens);
+        top_tokens.retain(|_| wanted.top_tokens);
 
         let mut detokenizer = Detokenizer::new(vocabulary.clone(), &[]);
         let scores =
             answer.updates.iter().flat_map(|update| &update.scores).map(|score| Some(finite(score.logprob)));
-        let prompt = run.prompts.iter().filter(|_| shape.prefill).flat_map(|prompt| &prompt.tokens);
+        let prompt = run.prompts.iter().filter(|_| wanted.prefill).flat_map(|prompt| &prompt.tokens);
         let prefill = prompt.zip([None].into_iter().chain(scores)).map(|(&id, logprob)| {
             let mut text = String::new();
             detokenizer.push_spelled(id, &mut text);
             PrefillToken { id, text, logprob }
         });
         let sequence = Sequence {
-            ending: Ending::new(&answer.end, shape),
+            ending: Ending::new(&answer.end, wanted),
             prefill: prefill.collect(),
             tokens,
             top_tokens,
         };
-        Self { generated_text: format!("{}{}", shape.prefix, answer.reply().text), sequence }
+        Self { generated_text: format!("{}{}", wanted.prefix, answer.reply().text), sequence }
     }
 }
 
 impl GenerateResponse {
-    pub fn new(mut answers: Vec<Answer>, shape: &Shape, run: &Run) -> Self {
+    pub fn new(mut answers: Vec<Answer>, wanted: &ReplyOptions, run: &Run) -> Self {
         let losers = Answer::keep_best(&mut answers, 1);
-        let BestOfSequence { generated_text, sequence } = BestOfSequence::new(&answers[0], shape, run);
-        let best_of_sequences = losers.iter().map(|answer| BestOfSequence::new(answer, shape, run));
+        let BestOfSequence { generated_text, sequence } = BestOfSequence::new(&answers[0], wanted, run);
+        let best_of_sequences = losers.iter().map(|answer| BestOfSequence::new(answer, wanted, run));
         let details =
-            shape.details.then(|| Details { sequence, best_of_sequences: best_of_sequences.collect() });
+            wanted.details.then(|| Details { sequence, best_of_sequences: best_of_sequences.collect() });
         Self { generated_text, details }
     }
 }
@@ -173,25 +173,25 @@ struct StreamDetails {
 }
 
 pub struct TokenEncoder {
-    shape: Shape,
+    wanted: ReplyOptions,
     text: String,
     index: usize,
 }
 
 impl TokenEncoder {
-    pub fn new(mut shape: Shape) -> Self {
-        Self { text: std::mem::take(&mut shape.prefix), shape, index: 0 }
+    pub fn new(mut wanted: ReplyOptions) -> Self {
+        Self { text: std::mem::take(&mut wanted.prefix), wanted, index: 0 }
     }
 }
 
 impl Encoder for TokenEncoder {
     fn encode(&mut self, update: Update, run: &Run, out: &mut Frames) {
-        let Some((token, top_tokens)) = token(&update, run.call.pipeline().vocabulary()) else { return };
+        let Some((token, top_tokens)) = token(&update, run.vocabulary()) else { return };
         self.text += &text(&update);
         self.index += 1;
         let end = update.end.as_ref();
-        let details = end.filter(|_| self.shape.details).map(|end| StreamDetails {
-            ending: Ending::new(end, &self.shape),
+        let details = end.filter(|_| self.wanted.details).map(|end| StreamDetails {
+            ending: Ending::new(end, &self.wanted),
             input_length: run.usage.prompt_tokens,
         });
         let generated_text = end.map(|_| std::mem::take(&mut self.text));

@@ -71,8 +71,8 @@ pub enum Route {
     Root,
 }
 
-/// What the request asked of the answer's shape.
-pub struct Shape {
+/// What the request wants in its reply.
+pub struct ReplyOptions {
     pub stream: bool,
     /// What `generated_text` begins with.
     pub prefix: String,
@@ -89,7 +89,7 @@ impl GenerateRequest {
     }
 }
 
-pub fn parse(body: Value, route: Route, pipeline: &Pipeline) -> Result<(Request, Shape), Error> {
+pub fn parse(body: Value, route: Route, pipeline: &Pipeline) -> Result<(Request, ReplyOptions), Error> {
     let mut fields: GenerateRequest = json::read(body)?;
     if fields.inputs.is_empty() {
         return Err(Error::invalid("inputs", "cannot be empty"));
@@ -106,7 +106,7 @@ pub fn parse(body: Value, route: Route, pipeline: &Pipeline) -> Result<(Request,
     if let Some(grammar) = parameters.grammar {
         settings.format = grammar.check("parameters.grammar")?;
     }
-    let shape = Shape {
+    let wanted = ReplyOptions {
         stream,
         prefix: if parameters.return_full_text.unwrap_or(full_text) {
             fields.inputs.clone()
@@ -119,7 +119,7 @@ pub fn parse(body: Value, route: Route, pipeline: &Pipeline) -> Result<(Request,
         sampled: !settings.is_greedy(),
     };
     let keep_last = count("parameters.truncate", parameters.truncate, 1, pipeline.max_input_tokens)?;
-    Ok((Request { inputs: vec![Input::Raw(Raw { keep_last, ..fields.into_raw() })], settings }, shape))
+    Ok((Request { inputs: vec![Input::Raw(Raw { keep_last, ..fields.into_raw() })], settings }, wanted))
 }
 
 impl Parameters {

@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 pub use self::{
     family::Norms,
     fields::{Size, typed},
-    rope::{Rope, Stretch},
+    rope::{Rope, RopeScaling},
 };
 use self::{
     family::{FAMILIES, WRAPPERS},
@@ -95,23 +95,23 @@ pub fn supported() -> String {
 }
 
 impl Config {
-    pub fn parse(json: &Value, stretch: Option<Stretch>) -> Result<Self> {
-        Self::read(json, stretch).map_err(|reason| anyhow!("config.json: {reason:#} ({})", supported()))
+    pub fn parse(json: &Value, scaling: Option<RopeScaling>) -> Result<Self> {
+        Self::read(json, scaling).map_err(|reason| anyhow!("config.json: {reason:#} ({})", supported()))
     }
 
-    fn read(json: &Value, stretch: Option<Stretch>) -> Result<Self> {
+    fn read(json: &Value, scaling: Option<RopeScaling>) -> Result<Self> {
         let outer = json.as_object().context("it is not a JSON object")?;
         let model_type = json["model_type"].as_str().context("it has no `model_type`")?;
         refuse_unimplemented(outer)?;
         let Some((_, usual)) = WRAPPERS.iter().find(|(wrapper, _)| *wrapper == model_type) else {
-            return Self::of_decoder(outer, model_type, stretch);
+            return Self::of_decoder(outer, model_type, scaling);
         };
         let mut inner = json["text_config"].as_object().cloned().unwrap_or_default();
         refuse_unimplemented(&inner)?;
         // transformers caps logits only in the model that has no vision tower.
         inner.remove("final_logit_softcapping");
         let family = json["text_config"]["model_type"].as_str().unwrap_or(usual);
-        let decoder = Self::of_decoder(&inner, family, stretch).context("in `text_config`")?;
+        let decoder = Self::of_decoder(&inner, family, scaling).context("in `text_config`")?;
         Ok(Self {
             model_type: model_type.to_owned(),
             stored: decoder.stored.or(precision(json["dtype"].as_str().or(json["torch_dtype"].as_str()))),
@@ -120,7 +120,11 @@ impl Config {
         })
     }
 
-    fn of_decoder(given: &Map<String, Value>, model_type: &str, stretch: Option<Stretch>) -> Result<Self> {
+    fn of_decoder(
+        given: &Map<String, Value>,
+        model_type: &str,
+        scaling: Option<RopeScaling>,
+    ) -> Result<Self> {
         let family = FAMILIES.iter().find(|family| family.model_type == model_type);
         let family = family.with_context(|| format!("model type `{model_type}` is not supported"))?;
         let fields = Fields::read(given, family)?;
@@ -144,7 +148,7 @@ impl Config {
         let mut ropes = Vec::new();
         let mut layers = Vec::new();
         for (index, kind) in layer_types(&fields)?.into_iter().enumerate() {
-            let rope = Rope::read(&fields, family, kind, head_dim, stretch)?;
+            let rope = Rope::read(&fields, family, kind, head_dim, scaling)?;
             let known = ropes.iter().position(|other| *other == rope);
             let routing = routing(&fields, index)?;
             let width = routing.and(fields.moe_intermediate_size).unwrap_or(fields.intermediate_size);
@@ -161,7 +165,12 @@ impl Config {
             model_type: model_type.to_owned(),
             stored: precision(fields.dtype.as_deref()),
             vocab_size: fields.vocab_size.get(),
-            context_length: ropes.iter().map(|rope| rope.reach).max().unwrap_or(0).min(u32::MAX as usize),
+            context_length: ropes
+                .iter()
+                .map(|rope| rope.max_length)
+                .max()
+                .unwrap_or(0)
+                .min(u32::MAX as usize),
             hidden_size,
             heads,
             kv_heads,

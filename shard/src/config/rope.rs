@@ -10,7 +10,7 @@ use super::{
     family::Family,
     fields::{Fields, LayerType, Size, typed},
 };
-use crate::options::{RopeScaling, ShardOptions};
+use crate::options::{RopeType, ShardOptions};
 
 pub const ROPE_TYPES: &str = "default, linear, llama3, yarn, longrope";
 
@@ -26,12 +26,12 @@ pub struct Rope {
     /// Multiplies the cosines and sines.
     pub amplitude: f32,
     /// The longest sequence that this rope is made for.
-    pub reach: usize,
+    pub max_length: usize,
 }
 
 /// Scaling that the flags put in the place of the model's own.
 #[derive(Clone, Copy)]
-pub struct Stretch {
+pub struct RopeScaling {
     kind: &'static str,
     factor: f64,
 }
@@ -73,7 +73,7 @@ impl Rope {
         family: &Family,
         layer: LayerType,
         head_dim: usize,
-        stretch: Option<Stretch>,
+        scaling: Option<RopeScaling>,
     ) -> Result<Self> {
         let local_theta = fields.rope_local_base_freq.filter(|_| layer == LayerType::SlidingAttention);
         let local = local_theta.is_some();
@@ -97,9 +97,9 @@ impl Rope {
         let named = settings.rope_type.take().or(settings.legacy_type.take()).unwrap_or("default".into());
         let alias = family.rope_aliases.iter().find(|(old, _)| *old == named);
         let mut kind = alias.map_or(named.as_str(), |(_, meaning)| meaning);
-        let mut reach = trained;
-        if let Some(Stretch { kind: forced, factor }) = stretch {
-            reach = (original as f64 * factor) as usize;
+        let mut max_length = trained;
+        if let Some(RopeScaling { kind: forced, factor }) = scaling {
+            max_length = (original as f64 * factor) as usize;
             if !local {
                 (kind, settings) = (forced, Settings { factor: Some(factor), ..Settings::default() });
             }
@@ -109,10 +109,10 @@ impl Rope {
         let plain: Vec<f32> =
             (0..width).step_by(2).map(|i| 1.0 / (theta as f32).powf(i as f32 / width as f32)).collect();
         let factor = || positive("factor", settings.factor.or(Some(trained as f64 / original as f64)));
-        let mut rope = Self { frequencies: plain, long: None, amplitude: 1.0, reach };
+        let mut rope = Self { frequencies: plain, long: None, amplitude: 1.0, max_length };
         match kind {
             "default" => {}
-            "linear" => rope.slow_down(positive("factor", settings.factor)?, |_, _| 1.0),
+            "linear" => rope.interpolate(positive("factor", settings.factor)?, |_, _| 1.0),
             "llama3" => rope.llama3(&settings, original)?,
             "yarn" => rope.yarn(&settings, factor()?, original, theta),
             "longrope" => rope.longrope(&settings, factor()?, original)?,
@@ -122,7 +122,7 @@ impl Rope {
     }
 
     /// Divides each frequency by `factor`, to the extent from 0 to 1 that `extent(index, frequency)` gives.
-    fn slow_down(&mut self, factor: f64, extent: impl Fn(f64, f64) -> f64) {
+    fn interpolate(&mut self, factor: f64, extent: impl Fn(f64, f64) -> f64) {
         for (index, frequency) in self.frequencies.iter_mut().enumerate() {
             let plain = f64::from(*frequency);
             let extent = extent(index as f64, plain).clamp(0.0, 1.0);
@@ -133,7 +133,7 @@ impl Rope {
     fn llama3(&mut self, settings: &Settings, original: usize) -> Result<()> {
         let low = positive("low_freq_factor", settings.low_freq_factor)?;
         let high = positive("high_freq_factor", settings.high_freq_factor)?;
-        self.slow_down(positive("factor", settings.factor)?, |_, frequency| {
+        self.interpolate(positive("factor", settings.factor)?, |_, frequency| {
             let turns = original as f64 * frequency / TAU;
             (high - turns) / (high - low).max(f64::MIN_POSITIVE)
         });
@@ -151,7 +151,7 @@ impl Rope {
         }
         let (low, high) = (low.max(0.0), high.min(width - 1.0));
         let span = if low == high { 0.001 } else { high - low };
-        self.slow_down(factor, |index, _| (index - low) / span);
+        self.interpolate(factor, |index, _| (index - low) / span);
 
         let gain = |weight: f64| 0.1 * weight * factor.max(1.0).ln() + 1.0;
         let inferred = match (set(settings.mscale), set(settings.mscale_all_dim)) {
@@ -160,7 +160,7 @@ impl Rope {
         };
         self.amplitude = settings.attention_factor.unwrap_or(inferred) as f32;
         // Model cards tell users to add yarn and leave `max_position_embeddings` as it is.
-        self.reach = self.reach.max((original as f64 * factor) as usize);
+        self.max_length = self.max_length.max((original as f64 * factor) as usize);
     }
 
     fn longrope(&mut self, settings: &Settings, factor: f64, original: usize) -> Result<()> {
@@ -209,13 +209,13 @@ impl Settings {
     }
 }
 
-impl Stretch {
-    pub fn asked(options: &ShardOptions) -> Result<Option<Self>> {
+impl RopeScaling {
+    pub fn from_flags(options: &ShardOptions) -> Result<Option<Self>> {
         let kind = match (options.rope_scaling, options.rope_factor) {
             (None, None) => return Ok(None),
-            (None | Some(RopeScaling::Linear), _) => "linear",
-            (Some(RopeScaling::Yarn), _) => "yarn",
-            (Some(RopeScaling::Dynamic), _) => bail!(
+            (None | Some(RopeType::Linear), _) => "linear",
+            (Some(RopeType::Yarn), _) => "yarn",
+            (Some(RopeType::Dynamic), _) => bail!(
                 "--rope-scaling dynamic changes the rotation as a sequence grows, which cached keys cannot \
                  follow; use linear or yarn"
             ),

@@ -94,7 +94,7 @@ fn longrope_takes_its_factors_from_the_longest_sequence() {
 fn scaling_stretches_the_context() {
     let flagged = Config::parse(
         &json!({"model_type": "llama"}),
-        Stretch::asked(&options(&["--rope-factor", "2"])).unwrap(),
+        RopeScaling::from_flags(&options(&["--rope-factor", "2"])).unwrap(),
     )
     .unwrap();
     let written = json!({

@@ -8,9 +8,10 @@ use candle_core::Tensor;
 use super::{Decoder, Experts, FeedForward, Layer, Mlp, Norms};
 use crate::{
     config::{self, Config, LayerConfig, Routing},
+    elements,
     ops::{Linear, QkNorm, Quantization},
     split::{Heads, Split},
-    weights::{Checkpoint, Loader, Slice, elements},
+    weights::{Checkpoint, Loader, Slice},
 };
 
 /// Where checkpoints keep the decoder: alone, or beside a vision tower in an older or a newer layout.
@@ -124,10 +125,12 @@ impl Builder<'_> {
         let qkv = [("q_proj", queries.clone()), ("k_proj", keys.clone()), ("v_proj", keys)];
         Ok(Layer {
             attention_norms,
-            qkv: self
-                .by_outputs(&self.parts(&format!("{path}.self_attn"), "qkv_proj", qkv), config.qkv_bias)?,
+            qkv: self.column_parallel(
+                &self.parts(&format!("{path}.self_attn"), "qkv_proj", qkv),
+                config.qkv_bias,
+            )?,
             qk_norm: config.qk_norm.then(qk_norm).transpose()?,
-            output: self.by_inputs(&format!("{path}.self_attn.o_proj"), queries, config.output_bias)?,
+            output: self.row_parallel(&format!("{path}.self_attn.o_proj"), queries, config.output_bias)?,
             mlp_norms,
             feed_forward: match layer.routing {
                 None => FeedForward::Dense(self.mlp(&format!("{path}.mlp"), MLP, layer.mlp_width)?),
@@ -148,8 +151,8 @@ impl Builder<'_> {
         let (share, biased) = ((width, self.split.share(width)), self.config.mlp_bias);
         let gate_up = self.parts(path, "gate_up_proj", [(gate, share.clone()), (up, share.clone())]);
         Ok(Mlp {
-            gate_up: self.by_outputs(&gate_up, biased)?,
-            down: self.by_inputs(&format!("{path}.{down}"), share, biased)?,
+            gate_up: self.column_parallel(&gate_up, biased)?,
+            down: self.row_parallel(&format!("{path}.{down}"), share, biased)?,
         })
     }
 
@@ -213,7 +216,7 @@ impl Builder<'_> {
     }
 
     /// A layer of which each rank computes some outputs.
-    fn by_outputs(&self, parts: &[Part], biased: bool) -> Result<Box<dyn Linear>> {
+    fn column_parallel(&self, parts: &[Part], biased: bool) -> Result<Box<dyn Linear>> {
         let slices = |suffix: &str, columns: usize| -> Result<Vec<Slice>> {
             let matrix = |part: &Part| {
                 self.loader.checkpoint.matrix(&format!("{}.{suffix}", part.layer), part.outputs, columns)
@@ -228,7 +231,7 @@ impl Builder<'_> {
     }
 
     /// A layer of which each rank reads some inputs. The ranks' results are summed, so only one adds the bias.
-    fn by_inputs(
+    fn row_parallel(
         &self,
         layer: &str,
         (inputs, columns): (usize, Range<usize>),

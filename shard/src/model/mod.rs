@@ -98,7 +98,7 @@ impl Decoder {
         let normed = |x: &Tensor, weight: &Tensor| ops.rms_norm(x, weight, config.norm_eps);
         let add = |x: Tensor, part: Tensor, norms: &Norms| -> Result<Tensor> {
             let whole = compute.collective.all_reduce(part)?;
-            Ok((x + if let Some(weight) = &norms.after { normed(&whole, weight)? } else { whole })?)
+            ops.add(&x, &if let Some(weight) = &norms.after { normed(&whole, weight)? } else { whole })
         };
 
         let mut x = self.embed(compute, batch)?;
@@ -112,7 +112,7 @@ impl Decoder {
             };
             let qkv = layer.qkv.apply(&normed(&x, &layer.attention_norms.before)?)?;
             let mut mixed = pass.attend(index, &qkv, &attention)?;
-            // Once the last keys and values are stored, the other tokens have done their part.
+            // Once the last keys and values are stored, only the wanted tokens need the rest of the layer.
             if index + 1 == self.layers.len() {
                 if batch.wanted.is_empty() {
                     return Ok(None);

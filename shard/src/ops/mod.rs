@@ -13,8 +13,30 @@ use std::sync::OnceLock;
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 pub use tengen_kernels::{Activation, Quantization, Rows, Sequence};
+use tengen_proto::BlockId;
+
+/// What a back end can do, so that nothing else has to know which one it is.
+pub struct Capabilities {
+    /// For the log.
+    pub name: String,
+    /// Whether matrices stay in the checkpoint's type, and not that of activations.
+    pub keeps_weight_type: bool,
+    pub kv_dtype: DType,
+    /// The most blocks that a cache can have, given its KV heads and their size.
+    pub max_blocks: fn(usize, usize) -> usize,
+    /// Whether a greedy step should pick its tokens on the device, and not hand over the logits.
+    pub device_argmax: bool,
+    /// See `InfoResponse` for these two.
+    pub cheap_step_tokens: u32,
+    pub default_draft_tokens: u32,
+}
+
+/// On a CPU, a step is bound by reading the weights up to this many tokens.
+const CHEAP_TOKENS_ON_CPU: u32 = 8;
 
 pub trait Ops {
+    fn capabilities(&self) -> Capabilities;
+
     fn device(&self) -> &Device;
 
     /// The type of activations.
@@ -29,6 +51,10 @@ pub trait Ops {
     ) -> Result<Box<dyn Linear>>;
 
     fn kv_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>>;
+
+    fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
+        Ok((x + y)?)
+    }
 
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor>;
 
@@ -62,7 +88,7 @@ impl dyn Ops + '_ {
     }
 }
 
-/// A weight matrix and its bias, held as one form of [`Ops`] likes them.
+/// A weight matrix and its bias, in a back end's own layout.
 pub trait Linear {
     /// From `[tokens, inputs]` to `[tokens, outputs]`.
     fn apply(&self, x: &Tensor) -> Result<Tensor>;
@@ -81,7 +107,7 @@ pub struct KvShape {
 
 /// The paged keys and values of all layers.
 pub trait KvCache {
-    fn copy_block(&mut self, source: u32, target: u32) -> Result<()>;
+    fn copy_block(&mut self, source: BlockId, target: BlockId) -> Result<()>;
 
     /// Prepares, once, what all layers of a step share.
     fn begin<'a>(&'a mut self, sequences: &'a [Sequence<'a>]) -> Result<Box<dyn Pass + 'a>>;

@@ -8,12 +8,14 @@ use std::{
 use anyhow::{Result, ensure};
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::{ops, rotary_emb};
+use tengen_proto::BlockId;
 
 use super::{
-    Activation, Attention, KvCache, KvShape, Linear, Ops, Pass, Quantization, Rotary, Rows, Sequence,
+    Activation, Attention, CHEAP_TOKENS_ON_CPU, Capabilities, KvCache, KvShape, Linear, Ops, Pass,
+    Quantization, Rotary, Rows, Sequence,
     paged::{PagedStep, Pages},
 };
-use crate::weights::elements;
+use crate::elements;
 
 pub struct Portable {
     pub device: Device,
@@ -23,6 +25,20 @@ pub struct Portable {
 }
 
 impl Ops for Portable {
+    fn capabilities(&self) -> Capabilities {
+        let (cheap_step_tokens, default_draft_tokens) =
+            if self.device.is_cpu() { (CHEAP_TOKENS_ON_CPU, CHEAP_TOKENS_ON_CPU - 1) } else { (64, 0) };
+        Capabilities {
+            name: "portable".into(),
+            keeps_weight_type: false,
+            kv_dtype: self.dtype,
+            max_blocks: Pages::max_blocks,
+            device_argmax: true,
+            cheap_step_tokens,
+            default_draft_tokens,
+        }
+    }
+
     fn device(&self) -> &Device {
         &self.device
     }
@@ -131,8 +147,8 @@ struct Cache {
 }
 
 impl KvCache for Cache {
-    fn copy_block(&mut self, source: u32, target: u32) -> Result<()> {
-        self.pages.copy_block(source, target)
+    fn copy_block(&mut self, source: BlockId, target: BlockId) -> Result<()> {
+        self.pages.copy_block(source.0, target.0)
     }
 
     fn begin<'a>(&'a mut self, sequences: &'a [Sequence<'a>]) -> Result<Box<dyn Pass + 'a>> {

@@ -4,10 +4,12 @@ use std::rc::Rc;
 
 use anyhow::Result;
 use candle_core::{D, DType, Device, Tensor};
-use tengen_kernels::{self as kernels, Kernels, PackedMatrix};
+use tengen_kernels::{self as kernels, Isa, Kernels, PackedMatrix};
+use tengen_proto::BlockId;
 
 use super::{
-    Activation, Attention, KvCache, KvShape, Linear, Ops, Pass, Quantization, Rows, Sequence, host::read,
+    Activation, Attention, CHEAP_TOKENS_ON_CPU, Capabilities, KvCache, KvShape, Linear, Ops, Pass,
+    Quantization, Rows, Sequence, host::read,
 };
 
 pub struct Tuned(Rc<Kernels>);
@@ -27,6 +29,18 @@ fn shaped(values: Vec<f32>, input: &Tensor, width: usize) -> Result<Tensor> {
 }
 
 impl Ops for Tuned {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            name: format!("tuned ({})", Isa::detect().name()),
+            keeps_weight_type: true,
+            kv_dtype: DType::F16,
+            max_blocks: |_, _| u32::MAX as usize,
+            device_argmax: false,
+            cheap_step_tokens: CHEAP_TOKENS_ON_CPU,
+            default_draft_tokens: CHEAP_TOKENS_ON_CPU - 1,
+        }
+    }
+
     fn device(&self) -> &Device {
         &Device::Cpu
     }
@@ -48,6 +62,10 @@ impl Ops for Tuned {
         let layer = |_| kernels::KvCache::new(shape.blocks, shape.kv_heads, shape.head_dim);
         let layers = (0..shape.layers).map(layer).collect::<Result<_, _>>()?;
         Ok(Box::new(Cache { kernels: self.0.clone(), layers, head_dim: shape.head_dim }))
+    }
+
+    fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
+        shaped(read([x, y], |[x, y]| x.iter().zip(y).map(|(x, y)| x + y).collect())?, x, x.dim(D::Minus1)?)
     }
 
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
@@ -109,8 +127,8 @@ struct Cache {
 }
 
 impl KvCache for Cache {
-    fn copy_block(&mut self, source: u32, target: u32) -> Result<()> {
-        self.layers.iter_mut().for_each(|layer| layer.copy_block(source as usize, target as usize));
+    fn copy_block(&mut self, source: BlockId, target: BlockId) -> Result<()> {
+        self.layers.iter_mut().for_each(|layer| layer.copy_block(source.0 as usize, target.0 as usize));
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use tengen_proto::{FeatureLayout, ImageChunk};
 
 use super::{
     config::{ConnectorConfig, VisionConfig},
-    layers::{Block, Norm, Shape},
+    layers::{Block, Norm, Widths},
 };
 use crate::{model::Compute, ops::Linear, split::Split, weights::Loader};
 
@@ -41,10 +41,10 @@ impl Connector {
                 }
             }
             ConnectorConfig::Projector { activation, biased } => {
-                let shape = Shape { inputs, middle: hidden, outputs: hidden, biased };
+                let widths = Widths { inputs, middle: hidden, outputs: hidden, biased };
                 let path = format!("{root}multi_modal_projector");
                 Self::Projector {
-                    mlp: Block::mlp(loader, (&path, ["linear_1", "linear_2"]), shape, activation, split)?,
+                    mlp: Block::mlp(loader, (&path, ["linear_1", "linear_2"]), widths, activation, split)?,
                     newline: loader.tensor(&format!("{root}image_newline"), &[1, hidden])?,
                 }
             }

@@ -6,7 +6,7 @@ use tengen_proto::ImageChunk;
 
 use super::{
     config::{Tower, VisionConfig},
-    layers::{Block, Norm, Shape},
+    layers::{Block, Norm, Widths},
 };
 use crate::{
     model::Compute,
@@ -58,9 +58,9 @@ impl Encoder {
             let layer = format!("encoder.layers.{index}");
             let attention = Block::attention(loader, &format!("{prefix}.{layer}.self_attn"), config, split)?;
             halves.push((norm(&format!("{layer}.layer_norm1"))?, attention));
-            let shape = Shape { inputs: width, middle: config.mlp_width, outputs: width, biased: true };
+            let widths = Widths { inputs: width, middle: config.mlp_width, outputs: width, biased: true };
             let path = format!("{prefix}.{layer}.mlp");
-            let mlp = Block::mlp(loader, (&path, ["fc1", "fc2"]), shape, config.activation, split)?;
+            let mlp = Block::mlp(loader, (&path, ["fc1", "fc2"]), widths, config.activation, split)?;
             halves.push((norm(&format!("{layer}.layer_norm2"))?, mlp));
         }
         let patches = format!("{prefix}.embeddings.patch_embedding");

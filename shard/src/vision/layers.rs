@@ -47,7 +47,7 @@ enum Middle {
 }
 
 /// The widths that go into, through and out of a block.
-pub struct Shape {
+pub struct Widths {
     pub inputs: usize,
     pub middle: usize,
     pub outputs: usize,
@@ -59,20 +59,22 @@ impl Block {
         let split = if config.heads < split.world_size { WHOLE } else { split };
         let (heads, head_dim) = (split.heads(config.heads, config.heads).query, config.width / config.heads);
         let middle = Middle::Attention { heads: heads.len(), scale: (head_dim as f32).sqrt().recip() };
-        let shape = Shape { inputs: config.width, middle: config.width, outputs: config.width, biased: true };
-        let share = Share { loader, path, shape, split, range: heads.start * head_dim..heads.end * head_dim };
+        let widths =
+            Widths { inputs: config.width, middle: config.width, outputs: config.width, biased: true };
+        let share =
+            Share { loader, path, widths, split, range: heads.start * head_dim..heads.end * head_dim };
         share.block(&["q_proj", "k_proj", "v_proj"], middle, "out_proj")
     }
 
     pub fn mlp(
         loader: &Loader,
         (path, [first, second]): (&str, [&str; 2]),
-        shape: Shape,
+        widths: Widths,
         activation: Activation,
         split: Split,
     ) -> Result<Self> {
-        let split = if shape.middle < split.world_size { WHOLE } else { split };
-        let share = Share { loader, path, range: split.share(shape.middle), shape, split };
+        let split = if widths.middle < split.world_size { WHOLE } else { split };
+        let share = Share { loader, path, range: split.share(widths.middle), widths, split };
         share.block(&[first], Middle::Activation(activation), second)
     }
 
@@ -91,30 +93,31 @@ impl Block {
 struct Share<'a> {
     loader: &'a Loader<'a>,
     path: &'a str,
-    shape: Shape,
+    widths: Widths,
     split: Split,
     range: Range<usize>,
 }
 
 impl Share<'_> {
     fn block(self, firsts: &[&str], middle: Middle, second: &str) -> Result<Block> {
-        let Self { loader, path, shape, split, range } = self;
+        let Self { loader, path, widths, split, range } = self;
         let matrix =
             |name: &str, rows, columns| loader.checkpoint.matrix(&format!("{path}.{name}"), rows, columns);
         let (mut weights, mut biases) = (Vec::new(), Vec::new());
         for name in firsts {
-            weights.push(matrix(&format!("{name}.weight"), shape.middle, shape.inputs)?.rows(range.clone()));
-            if shape.biased {
+            weights
+                .push(matrix(&format!("{name}.weight"), widths.middle, widths.inputs)?.rows(range.clone()));
+            if widths.biased {
                 biases
-                    .extend(matrix(&format!("{name}.bias"), shape.middle, 1)?.rows(range.clone()).values()?);
+                    .extend(matrix(&format!("{name}.bias"), widths.middle, 1)?.rows(range.clone()).values()?);
             }
         }
-        let columns = matrix(&format!("{second}.weight"), shape.outputs, shape.middle)?.columns(range);
+        let columns = matrix(&format!("{second}.weight"), widths.outputs, widths.middle)?.columns(range);
         // The ranks' results are summed, so only one adds this bias.
-        let bias = || loader.values(&format!("{path}.{second}.bias"), shape.outputs);
-        let bias = (shape.biased && split.rank == 0).then(bias).transpose()?;
+        let bias = || loader.values(&format!("{path}.{second}.bias"), widths.outputs);
+        let bias = (widths.biased && split.rank == 0).then(bias).transpose()?;
         Ok(Block {
-            first: loader.pack(&weights, shape.biased.then_some(biases), Quantization::None)?,
+            first: loader.pack(&weights, widths.biased.then_some(biases), Quantization::None)?,
             middle,
             second: loader.pack(&[columns], bias, Quantization::None)?,
             shared: split.world_size > 1,

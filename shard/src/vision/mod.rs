@@ -14,7 +14,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::Tensor;
-use tengen_proto::{Encode, Encoded, ImageChunk, ImageSpan};
+use tengen_proto::{Encode, Encoded, ImageChunk, ImageSlotId, ImageSpan};
 
 pub use self::config::VisionConfig;
 use self::{connector::Connector, encoder::Encoder};
@@ -22,7 +22,7 @@ use crate::{model::Compute, split::Split, weights::Loader};
 
 pub struct Vision {
     model: Model,
-    slots: HashMap<u32, Slot>,
+    slots: HashMap<ImageSlotId, ImageSlot>,
 }
 
 struct Model {
@@ -31,7 +31,7 @@ struct Model {
     connector: Connector,
 }
 
-enum Slot {
+enum ImageSlot {
     Encoding(Progress),
     Ready(Tensor),
 }
@@ -57,7 +57,7 @@ impl Vision {
     /// The features that a span names, `[length, hidden]`, or why it is malformed.
     pub fn features(&self, span: &ImageSpan) -> Result<Tensor> {
         let (slot, first, length) = (span.image_slot, span.first_feature as usize, span.length as usize);
-        let Some(Slot::Ready(features)) = self.slots.get(&slot) else {
+        let Some(ImageSlot::Ready(features)) = self.slots.get(&ImageSlotId(slot)) else {
             bail!("image slot {slot} holds no encoded image");
         };
         let count = features.dim(0)?;
@@ -73,7 +73,7 @@ impl Vision {
     /// Why a request is malformed, if it is. A bad picture is not: it fails alone, in [`Self::encode`].
     pub fn check(&self, request: &Encode) -> Result<(), String> {
         let slot = request.image_slot;
-        let held = self.slots.contains_key(&slot) && !request.release.contains(&slot);
+        let held = self.slots.contains_key(&ImageSlotId(slot)) && !request.release.contains(&slot);
         if request.image.is_some() || held {
             Ok(())
         } else {
@@ -81,31 +81,32 @@ impl Vision {
         }
     }
 
-    /// Obeys a checked request. An error here is the device's or another rank's.
+    /// Runs a checked request. An error here is the device's or another rank's.
     pub fn encode(&mut self, compute: &Compute, request: Encode) -> Result<Encoded> {
         for slot in &request.release {
-            self.slots.remove(slot);
+            self.slots.remove(&ImageSlotId(*slot));
         }
         if let Some(chunk) = request.image {
-            self.slots.remove(&request.image_slot);
+            self.slots.remove(&ImageSlotId(request.image_slot));
             if let Err(error) = self.model.check(&chunk) {
                 return Ok(Encoded { pieces_left: 0, error });
             }
             let progress =
                 Progress { chunk, pieces_done: 0, state: None, tapped: HashMap::new(), tiles: vec![] };
-            self.slots.insert(request.image_slot, Slot::Encoding(progress));
+            self.slots.insert(ImageSlotId(request.image_slot), ImageSlot::Encoding(progress));
         }
 
-        let slot = self.slots.get_mut(&request.image_slot).context("the image slot is empty")?;
-        let Slot::Encoding(progress) = slot else { return Ok(Encoded::default()) };
+        let slot = self.slots.get_mut(&ImageSlotId(request.image_slot)).context("the image slot is empty")?;
+        let ImageSlot::Encoding(progress) = slot else { return Ok(Encoded::default()) };
         let waiting = progress.chunk.tiles() * self.model.pieces_per_tile() - progress.pieces_done;
         let now = waiting.min(request.pieces as usize);
         for _ in 0..now {
             self.model.run_piece(compute, progress)?;
         }
         if now == waiting {
-            *slot =
-                Slot::Ready(self.model.connector.join(&progress.chunk, std::mem::take(&mut progress.tiles))?);
+            *slot = ImageSlot::Ready(
+                self.model.connector.join(&progress.chunk, std::mem::take(&mut progress.tiles))?,
+            );
         }
         Ok(Encoded { pieces_left: u32::try_from(waiting - now)?, error: String::new() })
     }

@@ -3,7 +3,6 @@
 //! A slice is mapped only while it is being read, so the files never stay resident.
 
 mod checkpoint;
-pub mod elements;
 
 use std::{fs::File, ops::Range};
 
@@ -13,6 +12,7 @@ use memmap2::{Mmap, MmapOptions};
 use tengen_kernels::Element;
 
 pub use self::checkpoint::Checkpoint;
+use crate::elements;
 use crate::ops::{Linear, Ops, Quantization, Rows};
 
 /// A rectangle of a stored matrix, not yet read.

@@ -8,7 +8,9 @@ use std::{
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
-use tengen_proto::{Forward, Mask, Row, RowOutput, Sampled, StepRequest, Token, step_request::Work};
+use tengen_proto::{
+    BlockId, Forward, Mask, Row, RowOutput, Sampled, SlotId, StepRequest, Token, step_request::Work,
+};
 
 use super::{Fault, Next, Session, TEXT_ONLY, Worker, validate::blocks_of};
 use crate::{
@@ -21,7 +23,7 @@ use crate::{
 const SCORED_LOGITS: usize = 1 << 22;
 
 /// Rank 0's view of the positions to sample, row after row.
-enum Choices {
+enum SamplingInput {
     Logits(Tensor),
     /// For each position and each rank: its best logit, that token's id, and the sum of its logits.
     Best(Tensor),
@@ -42,29 +44,29 @@ impl Worker {
 
         session.samplers.extend(admitted.into_iter().map(|(slot, sampler)| (slot, Mutex::new(sampler))));
         for copy in &forward.copies {
-            session.cache.copy_block(copy.source, copy.target)?;
+            session.cache.copy_block(BlockId(copy.source), BlockId(copy.target))?;
         }
         if rows.is_empty() {
             return Ok(Sampled::default());
         }
         let mut outputs = vec![RowOutput::default(); rows.len()];
-        let mut choices = None;
+        let mut input = None;
         if let Some(states) = self.decoder.forward(&self.compute, &mut *session.cache, &batch)? {
             let samples = rows.iter().map(|row| row.samples as usize).sum();
             self.score(&session.samplers, rows, &states, samples, &mut outputs)?;
             if samples > 0 {
-                choices = self.choices(session, rows, &states.narrow(0, 0, samples)?)?;
+                input = self.sampling_input(session, rows, &states.narrow(0, 0, samples)?)?;
             }
         }
         let forward_nanos = started.elapsed().as_nanos() as u64;
 
         let masks = self.masks(rows, next)?;
         let started = Instant::now();
-        match choices {
-            Some(Choices::Logits(logits)) => {
+        match input {
+            Some(SamplingInput::Logits(logits)) => {
                 self.sample(&session.samplers, rows, &logits, &masks, &mut outputs)?
             }
-            Some(Choices::Best(best)) => take_best(rows, &best, &mut outputs)?,
+            Some(SamplingInput::Best(best)) => take_best(rows, &best, &mut outputs)?,
             None => {}
         }
         let rows = if self.split.rank == 0 { outputs } else { Vec::new() };
@@ -132,7 +134,12 @@ impl Worker {
         Ok(())
     }
 
-    fn choices(&self, session: &Session, rows: &[Row], states: &Tensor) -> Result<Option<Choices>> {
+    fn sampling_input(
+        &self,
+        session: &Session,
+        rows: &[Row],
+        states: &Tensor,
+    ) -> Result<Option<SamplingInput>> {
         let (logits, collective) = (self.decoder.logits(states)?, &self.compute.collective);
         let greedy = |row: &Row| {
             row.samples == 0 || !row.masked && sampler_of(&session.samplers, row).is_plain_greedy()
@@ -140,15 +147,15 @@ impl Worker {
         // Where only the best token matters, a GPU need not send the host its logits.
         let all_compete =
             self.split.last().share(self.decoder.config.vocab_size).start < session.limits.sampled_ids;
-        if self.tuned || !all_compete || !rows.iter().all(greedy) {
-            return Ok(collective.gather(&logits)?.map(Choices::Logits));
+        if !self.capabilities.device_argmax || !all_compete || !rows.iter().all(greedy) {
+            return Ok(collective.gather(&logits)?.map(SamplingInput::Logits));
         }
         let own = &self.decoder.vocabulary;
         let logits =
             logits.narrow(1, 0, own.end.min(session.limits.sampled_ids) - own.start)?.to_dtype(DType::F32)?;
         let id = (logits.argmax_keepdim(1)?.to_dtype(DType::F32)? + own.start as f64)?;
         let best = Tensor::cat(&[logits.max_keepdim(1)?, id, logits.sum_keepdim(1)?], 1)?;
-        Ok(collective.gather(&best)?.map(Choices::Best))
+        Ok(collective.gather(&best)?.map(SamplingInput::Best))
     }
 
     /// Waits for the `Sample`, if a row is masked.
@@ -197,11 +204,11 @@ impl Worker {
     }
 }
 
-type Samplers = HashMap<u32, Mutex<Sampler>>;
+type Samplers = HashMap<SlotId, Mutex<Sampler>>;
 
 /// The sampler of a checked row that samples or scores.
 fn sampler_of<'a>(samplers: &'a Samplers, row: &Row) -> MutexGuard<'a, Sampler> {
-    samplers[&row.slot].lock().unwrap_or_else(PoisonError::into_inner)
+    samplers[&SlotId(row.slot)].lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn take_best(rows: &[Row], best: &Tensor, outputs: &mut [RowOutput]) -> Result<()> {

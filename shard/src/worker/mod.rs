@@ -11,11 +11,11 @@ use std::{
 
 use anyhow::{Result, ensure};
 use candle_core::DType;
-use tengen_kernels::{Element, Isa};
+use tengen_kernels::Element;
 use tengen_model::ModelFolder;
 use tengen_proto::{
-    BLOCK_TOKENS, Encode, Encoded, InfoResponse, StepRequest, StepResponse, WarmupRequest, WarmupResponse,
-    step_request::Work, step_response::Done,
+    BLOCK_TOKENS, Encode, Encoded, InfoResponse, SlotId, StepRequest, StepResponse, WarmupRequest,
+    WarmupResponse, step_request::Work, step_response::Done,
 };
 
 use self::validate::Limits;
@@ -25,10 +25,10 @@ use crate::{
     device::Precision,
     memory::{Bytes, Memory},
     model::{Batch, Compute, Decoder},
-    ops::{KvCache, KvShape, Ops, Quantization, Sequence, paged::Pages, portable::Portable, tuned::Tuned},
+    ops::{Capabilities, KvCache, KvShape, Ops, Quantization, Sequence, portable::Portable, tuned::Tuned},
     options::{Quantize, ShardArgs, ShardOptions},
     sampling::Sampler,
-    sizing::{self, Room},
+    sizing::{self, KvMemory},
     split::Split,
     vision::{Vision, VisionConfig},
     weights::{Checkpoint, Loader},
@@ -41,10 +41,10 @@ const TEXT_ONLY: &str = "this model takes no images";
 
 /// Why a call ends without its answer.
 pub enum Fault {
-    /// The request was refused, and none of it obeyed.
+    /// The request was refused, and none of it was run.
     Malformed(String),
     /// There has been no `Warmup`.
-    Cold,
+    NotWarmedUp,
     Stream(tonic::Status),
     Failed(anyhow::Error),
 }
@@ -62,8 +62,7 @@ pub struct Worker {
     options: ShardOptions,
     split: Split,
     compute: Compute,
-    /// Whether the operations are our own kernels.
-    tuned: bool,
+    capabilities: Capabilities,
     decoder: Decoder,
     vision: Option<Vision>,
     parameters: u64,
@@ -74,8 +73,8 @@ pub struct Worker {
 struct Session {
     limits: Limits,
     cache: Box<dyn KvCache>,
-    /// By slot. Each is locked only by the one task that samples its row.
-    samplers: HashMap<u32, Mutex<Sampler>>,
+    /// Each is locked only by the one task that samples its row.
+    samplers: HashMap<SlotId, Mutex<Sampler>>,
 }
 
 impl Worker {
@@ -125,8 +124,8 @@ impl Worker {
         let worker = Self {
             options: options.clone(),
             split,
+            capabilities: ops.capabilities(),
             compute: Compute { ops, collective },
-            tuned,
             decoder,
             vision,
             parameters: checkpoint.parameters(),
@@ -138,7 +137,7 @@ impl Worker {
             worker.decoder.config.model_type,
             worker.weight_type(),
             started.elapsed(),
-            if tuned { format!("tuned ({})", Isa::detect().name()) } else { "portable".to_owned() },
+            worker.capabilities.name,
             if threads == 1 { "" } else { "s" },
         );
         Ok(worker)
@@ -161,12 +160,18 @@ impl Worker {
                 .map_or(0, |_| config.hidden_size * ops.dtype().size_in_bytes())
                 as u32,
             parameters: self.parameters,
+            cheap_step_tokens: self.capabilities.cheap_step_tokens,
+            default_draft_tokens: self.capabilities.default_draft_tokens,
+            weights_on_gpu: !ops.device().is_cpu(),
         }
     }
 
     fn weight_type(&self) -> &'static str {
         let packed = self.options.device.dtype.map_or(self.decoder.stored, DType::from);
-        match (self.options.quantize, if self.tuned { packed } else { self.compute.ops.dtype() }) {
+        match (
+            self.options.quantize,
+            if self.capabilities.keeps_weight_type { packed } else { self.compute.ops.dtype() },
+        ) {
             (Some(Quantize::Q8), _) => "q8",
             (Some(Quantize::Q4), _) => "q4",
             (None, DType::BF16) => "bfloat16",
@@ -185,43 +190,43 @@ impl Worker {
             vision.clear();
         }
         self.compute.collective.join(&request.collective_id, JOIN_TIMEOUT)?;
-        let (config, room) = (&self.decoder.config, self.room()?);
-        let blocks = room.blocks(config, request)?;
+        let (config, memory) = (&self.decoder.config, self.kv_memory()?);
+        let blocks = memory.blocks(config, request)?;
         let cache = self.compute.ops.kv_cache(self.decoder.kv_shape(blocks))?;
         tracing::info!(
             "Rank {} has a KV cache of {} tokens, {} when full",
             self.split.rank,
             blocks * BLOCK_TOKENS,
-            Bytes(blocks as u64 * room.block_bytes)
+            Bytes(blocks as u64 * memory.block_bytes)
         );
         let mut session =
             Session { limits: Limits::new(config, request, blocks), cache, samplers: HashMap::new() };
-        if room.on_gpu {
-            self.rehearse(&mut session)?;
+        if memory.on_gpu {
+            self.warm_up_kernels(&mut session)?;
         }
         self.session = Some(session);
         Ok(WarmupResponse { blocks: blocks as u32 })
     }
 
-    fn room(&self) -> Result<Room> {
+    fn kv_memory(&self) -> Result<KvMemory> {
         let ops = &self.compute.ops;
         let KvShape { layers, kv_heads, head_dim, .. } = self.decoder.kv_shape(1);
-        let element_bytes = if self.tuned { DType::F16 } else { ops.dtype() }.size_in_bytes();
+        let element_bytes = self.capabilities.kv_dtype.size_in_bytes();
         let on_gpu = self.options.device.free_memory(ops.device())?;
         // Ranks on a CPU share its memory, each by its part of the KV heads that all of them hold.
         let config = &self.decoder.config;
         let held = config.kv_heads.max(self.split.world_size) as u64;
         let on_host = || Memory::of_host().map_or(u64::MAX, |memory| memory.free / held * kv_heads as u64);
-        Ok(Room {
+        Ok(KvMemory {
             free: on_gpu.unwrap_or_else(on_host),
             on_gpu: on_gpu.is_some(),
             block_bytes: (2 * layers * kv_heads * head_dim * BLOCK_TOKENS * element_bytes) as u64,
-            max_blocks: if self.tuned { u32::MAX as usize } else { Pages::max_blocks(kv_heads, head_dim) },
+            max_blocks: (self.capabilities.max_blocks)(kv_heads, head_dim),
         })
     }
 
     /// A GPU compiles its kernels at their first use, which should not be a request's.
-    fn rehearse(&self, session: &mut Session) -> Result<()> {
+    fn warm_up_kernels(&self, session: &mut Session) -> Result<()> {
         let batch = Batch {
             tokens: vec![0],
             sequences: vec![Sequence { start: 0, len: 1, blocks: &[0] }],
@@ -236,7 +241,7 @@ impl Worker {
     }
 
     pub fn step(&mut self, request: StepRequest, next: Next) -> Result<StepResponse, Fault> {
-        let mut session = self.session.take().ok_or(Fault::Cold)?;
+        let mut session = self.session.take().ok_or(Fault::NotWarmedUp)?;
         let done = match request.work {
             Some(Work::Forward(forward)) => self.forward(&mut session, &forward, next).map(Done::Sampled),
             Some(Work::Encode(encode)) => self.encode(encode).map(Done::Encoded),

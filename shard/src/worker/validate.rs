@@ -1,9 +1,9 @@
-//! Checks all of a `Forward` before any of it is obeyed.
+//! Checks all of a `Forward` before any of it is run.
 
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use tengen_proto::{BLOCK_TOKENS, Forward, Row, WarmupRequest};
+use tengen_proto::{BLOCK_TOKENS, Forward, Row, SlotId, WarmupRequest};
 
 use crate::{config::Config, sampling::Sampler, sizing};
 
@@ -35,7 +35,11 @@ impl Limits {
     }
 
     /// Gives the samplers of the slots that the pass admits. `admitted` says whether a slot has one already.
-    pub fn check(&self, forward: &Forward, admitted: impl Fn(u32) -> bool) -> Result<Vec<(u32, Sampler)>> {
+    pub fn check(
+        &self,
+        forward: &Forward,
+        admitted: impl Fn(SlotId) -> bool,
+    ) -> Result<Vec<(SlotId, Sampler)>> {
         for (index, copy) in forward.copies.iter().enumerate() {
             self.check_blocks(&[copy.source, copy.target]).with_context(|| format!("copies[{index}]"))?;
             ensure!(
@@ -61,9 +65,10 @@ impl Limits {
                 }
                 if let Some(admission) = &row.admission {
                     let sampler = Sampler::admit(admission, self.vocab_size, self.sampled_ids);
-                    samplers.push((row.slot, sampler.map_err(|reason| anyhow!("admission: {reason}"))?));
+                    samplers
+                        .push((SlotId(row.slot), sampler.map_err(|reason| anyhow!("admission: {reason}"))?));
                 } else if row.samples > 0 || !row.score_ids.is_empty() {
-                    ensure!(admitted(row.slot), "slot {} has had no admission", row.slot);
+                    ensure!(admitted(SlotId(row.slot)), "slot {} has had no admission", row.slot);
                 }
                 Ok(())
             };

@@ -2,30 +2,35 @@
 
 use tengen_proto::{BLOCK_TOKENS, BlockCopy};
 
-use super::{Scheduler, sequence::Sequence};
+use super::{
+    Scheduler,
+    sequence::Sequence,
+    state::{State, Tail},
+};
 
 /// How many younger sequences may be admitted while the head of the queue does not fit.
 pub const MOST_PASSES: u32 = 8;
-/// How many that do not fit are looked past.
+/// How many queued sequences that do not fit are skipped before admission stops.
 const LOOKAHEAD: usize = 32;
 
 impl Scheduler {
     /// Gives slots to the queued sequences whose known tokens fit, oldest first.
     pub(super) fn admit(&mut self) {
         let mut blocked: Vec<usize> = Vec::new();
-        for index in self.select(|s| s.slot.is_none() && !s.dormant && !s.paused) {
+        for index in self.select(|s| matches!(s.state, State::Waiting(_))) {
             match blocked.first() {
                 None => while !self.fits(index) && self.preempt_idle() {},
                 Some(&head) if self.sequences[head].passed >= MOST_PASSES => break,
                 Some(_) if self.free_slots.is_empty() || blocked.len() > LOOKAHEAD => break,
                 Some(_) => {}
             }
-            if !self.fits(index) {
+            let fits = self.fits(index);
+            let Some(slot) = self.free_slots.pop_if(|_| fits) else {
                 blocked.push(index);
                 continue;
-            }
-            self.sequences[index].slot = self.free_slots.pop();
-            self.sequences[index].passed = 0;
+            };
+            let sequence = &mut self.sequences[index];
+            (sequence.state, sequence.passed) = (State::Admitted(slot, sequence.state.tail()), 0);
             self.take_cache_hits(index);
             if let Some(&head) = blocked.first() {
                 self.sequences[head].passed += 1;
@@ -48,7 +53,7 @@ impl Scheduler {
         needed + promised + headroom <= self.blocks.available()
     }
 
-    /// Makes room for the head of the queue at the cost of a sequence that is getting no steps.
+    /// Makes room for the head of the queue by preempting a sequence that is getting no steps.
     fn preempt_idle(&mut self) -> bool {
         let all_idle = !self.sequences.iter().any(Sequence::is_active);
         self.preempt_youngest(|_, _| all_idle)
@@ -57,8 +62,8 @@ impl Scheduler {
     /// Preempts the youngest paused sequence, or else the youngest that `eligible` allows.
     fn preempt_youngest(&mut self, eligible: impl Fn(usize, &Sequence) -> bool) -> bool {
         let victim = (self.sequences.iter().enumerate())
-            .filter(|&(index, s)| s.holds_anything() && (s.paused || eligible(index, s)))
-            .max_by_key(|&(index, s)| (s.paused, index))
+            .filter(|&(index, s)| s.holds_anything() && (s.state.is_paused() || eligible(index, s)))
+            .max_by_key(|&(index, s)| (s.state.is_paused(), index))
             .map(|(index, _)| index);
         victim.inspect(|&victim| self.preempt(victim)).is_some()
     }
@@ -85,14 +90,14 @@ impl Scheduler {
     pub(super) fn reserve(&mut self, index: usize, end: usize, copies: &mut Vec<BlockCopy>) -> usize {
         loop {
             let reach = self.reserve_available(index, end, copies);
-            let yields = |other, s: &Sequence| s.planned == 0 && (other > index || s.slot.is_none());
+            let yields = |other, s: &Sequence| s.planned == 0 && (other > index || s.state.slot().is_none());
             if reach == end || !self.preempt_youngest(yields) {
                 return reach;
             }
         }
     }
 
-    /// Like `reserve`, at nobody's cost.
+    /// Takes only blocks that no sequence holds, so it preempts nothing. Returns how far they reach.
     pub(super) fn reserve_available(
         &mut self,
         index: usize,
@@ -103,12 +108,11 @@ impl Scheduler {
         while sequence.blocks_short_of(end) > 0 {
             let Some(target) = self.blocks.allocate() else {
                 let room = sequence.blocks.len() * BLOCK_TOKENS;
-                return if sequence.borrowed_tail { sequence.computed } else { room };
+                return if sequence.state.tail() == Tail::Borrowed { sequence.computed } else { room };
             };
-            if let Some(source) = sequence.blocks.pop_if(|_| sequence.borrowed_tail) {
+            if let Some(source) = sequence.blocks.pop_if(|_| sequence.state.own_tail() == Tail::Borrowed) {
                 copies.push(BlockCopy { source: source.0, target: target.0 });
                 self.blocks.release(source);
-                sequence.borrowed_tail = false;
             }
             sequence.blocks.push(target);
         }

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct BlockId(pub u32);
+use tengen_proto::BlockId;
 
 /// Names a full block's contents: its tokens and images, and everything before them.
 pub type BlockHash = [u8; 32];
@@ -102,10 +101,10 @@ impl BlockPool {
 
     /// Records what a block now holds. Returns the block to hold instead, if another had it first.
     pub fn publish(&mut self, id: BlockId, hash: BlockHash) -> BlockId {
-        if let Some(twin) = self.find(&hash) {
-            self.share(twin);
+        if let Some(duplicate) = self.find(&hash) {
+            self.share(duplicate);
             self.release(id);
-            return twin;
+            return duplicate;
         }
         self.by_hash.insert(hash, id);
         self.block(id).hash = Some(hash);
@@ -131,7 +130,7 @@ impl BlockPool {
         &mut self.touched[id.0 as usize]
     }
 
-    /// Checks the books against who really holds what.
+    /// Checks the pool's counts against the blocks that sequences hold.
     #[cfg(test)]
     pub fn audit(&self, holders: &HashMap<BlockId, u32>) {
         assert_eq!(self.usage().used, holders.len());

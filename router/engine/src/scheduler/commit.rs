@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use tengen_proto::{BLOCK_TOKENS, Forward, Row, RowOutput, Token};
 
-use super::{Scheduler, SequenceId, Update};
+use super::{
+    Scheduler, SequenceId, Update,
+    state::{State, Tail},
+};
 use crate::{Event, Finish};
 
 impl Scheduler {
@@ -19,14 +22,14 @@ impl Scheduler {
         let (mut tokens, mut units) = (0, 0.0);
         for ((row, &id), output) in forward.rows.iter().zip(ids).zip(outputs) {
             tokens += row.token_ids.len();
-            units += self.pace.units(row.start as usize, row.token_ids.len());
+            units += self.costs.units(row.start as usize, row.token_ids.len());
             let Some(index) = self.index(id) else { continue };
             match check(row, &output) {
                 Ok(()) => self.commit_row(index, row, output),
                 Err(reason) => self.end(index, Err(reason)),
             }
         }
-        self.pace.observe_forward(tokens, units, elapsed);
+        self.costs.observe_forward(tokens, units, elapsed);
     }
 
     fn commit_row(&mut self, index: usize, row: &Row, output: RowOutput) {
@@ -36,7 +39,7 @@ impl Scheduler {
         sequence.computed = start + row.token_ids.len() - drafted;
         if drafted > 0 {
             let accepted = output.tokens.len() - 1;
-            sequence.drafter.judge(accepted);
+            sequence.drafter.record_accepted(accepted);
             self.counts.drafted_tokens += drafted as u64;
             self.counts.accepted_tokens += accepted as u64;
         }
@@ -62,8 +65,8 @@ impl Scheduler {
     /// Hands a computed prompt's scores to its readers, and its blocks to the siblings that wait for them.
     /// Each sibling computes the last token itself, for logits of its own to sample from.
     fn share_prompt(&mut self, index: usize) {
-        let (elders, younger) = self.sequences.split_at_mut(index + 1);
-        let leader = &mut elders[index];
+        let (earlier, later) = self.sequences.split_at_mut(index + 1);
+        let leader = &mut earlier[index];
         let scores = leader.scores.take();
         let (id, cached_tokens) = (leader.id, leader.cached_tokens);
         let report = |id| Some((id, Update::Event { event: Event::Scores(scores.clone()?), cached_tokens }));
@@ -71,14 +74,16 @@ impl Scheduler {
 
         let shared = leader.request.prompt.len() - 1;
         let blocks = &leader.blocks[..shared.div_ceil(BLOCK_TOKENS)];
+        let tail = if shared.is_multiple_of(BLOCK_TOKENS) { Tail::Own } else { Tail::Borrowed };
         let mut woken = 0;
-        for sibling in
-            younger.iter_mut().take_while(|s| s.dormant && Arc::ptr_eq(&s.request, &leader.request))
+        for sibling in later
+            .iter_mut()
+            .take_while(|s| s.state == State::Following && Arc::ptr_eq(&s.request, &leader.request))
         {
-            sibling.dormant = false;
+            sibling.state = State::Waiting(tail);
             sibling.scores = None;
             sibling.blocks = blocks.iter().map(|&block| self.blocks.share(block)).collect();
-            sibling.borrowed_tail = !shared.is_multiple_of(BLOCK_TOKENS);
+
             sibling.computed = shared;
             sibling.reached = shared;
             sibling.cached_tokens = cached_tokens;

@@ -7,32 +7,32 @@ const GRAM: usize = 3;
 /// Matches are followed back this far, and this many places are tried.
 const LONGEST_MATCH: usize = 48;
 const PLACES: usize = 64;
-/// The most that misses can add to the match that a draft needs.
-const MOST_DOUBT: usize = 12;
+/// Each miss makes a draft need one more matching token, up to this many.
+const MAX_BACKOFF: usize = 12;
 
-/// A draft is as long as the match behind it earns, so text that copies nothing is left alone.
+/// Prompt lookup. A longer match gives a longer draft, so text that copies nothing gets none.
 #[derive(Default)]
 pub struct Drafter {
     /// The position after each n-gram's latest occurrence.
     latest: HashMap<[u32; GRAM], usize>,
     /// For the n-gram that starts at each position, the position after its previous occurrence.
     earlier: Vec<Option<usize>>,
-    doubt: usize,
+    backoff: usize,
 }
 
 impl Drafter {
     /// Up to `most` tokens that may follow `tokens`, which only ever grows between calls.
     pub fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<u32> {
         let Some((matched, source)) = self.longest_match(tokens) else { return Vec::new() };
-        let earned = (matched + 1).saturating_sub(GRAM + self.doubt);
-        tokens[source..].iter().copied().cycle().take(earned.min(most)).collect()
+        let length = (matched + 1).saturating_sub(GRAM + self.backoff);
+        tokens[source..].iter().copied().cycle().take(length.min(most)).collect()
     }
 
     /// Backs off after a draft that was wrong from its first token, and recovers with each hit.
-    pub fn judge(&mut self, accepted: usize) {
-        self.doubt = match accepted {
-            0 => (self.doubt + 1).min(MOST_DOUBT),
-            _ => self.doubt.saturating_sub(accepted),
+    pub fn record_accepted(&mut self, accepted: usize) {
+        self.backoff = match accepted {
+            0 => (self.backoff + 1).min(MAX_BACKOFF),
+            _ => self.backoff.saturating_sub(accepted),
         };
     }
 
@@ -58,7 +58,7 @@ mod tests {
 
     fn check(text: &str, misses: usize, expected: &str) {
         let mut drafter = Drafter::default();
-        (0..misses).for_each(|_| drafter.judge(0));
+        (0..misses).for_each(|_| drafter.record_accepted(0));
         let draft = drafter.draft(&text.bytes().map(u32::from).collect::<Vec<_>>(), 4);
         assert_eq!(draft.iter().map(|&id| id as u8 as char).collect::<String>(), expected, "{text}");
     }

@@ -6,8 +6,8 @@ use tengen_proto::{Encode, Encoded};
 
 use super::{
     Plan, Scheduler, Update,
+    costs::Target,
     images::ImageHash,
-    pace::Target,
     sequence::{FeatureRun, Sequence},
 };
 
@@ -31,8 +31,8 @@ impl Scheduler {
             awaited.sort_by_key(|(_, image)| image.chunk.pixels.len());
         }
         let nothing = HashSet::new();
-        let polite = awaited.into_iter().map(|wish| (wish, &upcoming));
-        let mut attempts = polite.chain(last_resort.then_some((oldest, &nothing)));
+        let without_evicting = awaited.into_iter().map(|wanted| (wanted, &upcoming));
+        let mut attempts = without_evicting.chain(last_resort.then_some((oldest, &nothing)));
         let (id, hash, image_slot, image) = attempts.find_map(|((id, image), keep)| {
             if let Some(slot) = self.images.slot(&image.hash) {
                 return Some((id, image.hash, slot, None));
@@ -45,8 +45,9 @@ impl Scheduler {
         self.just_encoded = true;
         self.encode_steps += 1;
         let streaming = self.sequences.iter().any(Sequence::is_stream);
-        let pieces = self.pace.pieces(if streaming { Target::BRISK } else { Target::RELAXED });
-        Some(Plan::Encode(Encode { release: self.images.take_stale(), image_slot, image, pieces }, hash))
+        let pieces = self.costs.pieces(if streaming { Target::INTERACTIVE } else { Target::THROUGHPUT });
+        let release = self.images.take_stale().iter().map(|slot| slot.0).collect();
+        Some(Plan::Encode(Encode { release, image_slot: image_slot.0, image, pieces }, hash))
     }
 
     pub fn commit_encode(&mut self, hash: &ImageHash, pieces: u32, answer: &Encoded, elapsed: Duration) {
@@ -60,7 +61,7 @@ impl Scheduler {
             self.images.mark_encoded(hash);
             self.counts.encoded_images += 1;
         } else {
-            self.pace.observe_encode(pieces, elapsed);
+            self.costs.observe_encode(pieces, elapsed);
         }
     }
 }

@@ -2,15 +2,16 @@
 
 use std::{collections::HashSet, mem};
 
-use tengen_proto::{BlockCopy, Forward, ImageSpan, Row};
+use tengen_proto::{BlockCopy, Forward, ImageSpan, Row, SlotId};
 
 use super::{
     Plan, Scheduler, Update,
-    pace::{Budget, Target},
+    costs::{Budget, Target},
     sequence::Sequence,
+    state::State,
 };
 
-/// The oldest prompt is sure of one part in this many of the budget; the shortest get the rest.
+/// The oldest prompt gets the budget divided by this, and the shortest prompts get the rest.
 const OLDEST_SHARE: usize = 4;
 /// Each scored token takes a whole row of logits in the shard.
 const MOST_SCORED_TOKENS: usize = 128;
@@ -22,7 +23,7 @@ impl Scheduler {
         for index in self.select(Sequence::is_stream) {
             if self.grant(index, 1, &mut copies) == 1 {
                 streams += 1;
-                stream_units += self.pace.units(self.sequences[index].computed, 1);
+                stream_units += self.costs.units(self.sequences[index].computed, 1);
             }
         }
         self.grant_prompts(stream_units, &mut copies);
@@ -47,11 +48,11 @@ impl Scheduler {
         let Some(&oldest) = prompts.first() else { return };
         prompts.sort_by_key(|&index| self.sequences[index].gap());
 
-        let budget_for = |target| self.pace.budget(target, stream_units, self.settings.max_prefill_tokens);
+        let budget_for = |target| self.costs.budget(target, stream_units, self.settings.max_prefill_tokens);
         let shortest = &self.sequences[prompts[0]];
-        let brisk = budget_for(Target::BRISK);
-        let token_awaited = stream_units > 0.0 || shortest.gap() <= brisk.tokens(shortest.computed);
-        let mut budget = if token_awaited { brisk } else { budget_for(Target::RELAXED) };
+        let interactive = budget_for(Target::INTERACTIVE);
+        let token_awaited = stream_units > 0.0 || shortest.gap() <= interactive.tokens(shortest.computed);
+        let mut budget = if token_awaited { interactive } else { budget_for(Target::THROUGHPUT) };
 
         let mut filling = HashSet::new();
         let turns = prompts.into_iter().map(|index| (index, 1));
@@ -120,6 +121,8 @@ impl Scheduler {
 
     fn row(&mut self, index: usize, draft: Vec<u32>) -> Row {
         let sequence = &mut self.sequences[index];
+        // Only a sequence with a slot is granted tokens.
+        let slot = sequence.state.slot().unwrap_or(SlotId(0));
         let start = sequence.computed;
         let end = start + mem::take(&mut sequence.planned);
         let samples = if end == sequence.tokens.len() { 1 + draft.len() as u32 } else { 0 };
@@ -130,24 +133,24 @@ impl Scheduler {
         };
         let images = sequence.request.feature_runs(start..end).filter_map(|run| {
             Some(ImageSpan {
-                image_slot: self.images.read(&run.image.hash)?,
+                image_slot: self.images.read(&run.image.hash)?.0,
                 offset: (run.positions.start - start) as u32,
                 first_feature: run.first_feature as u32,
                 length: run.positions.len() as u32,
             })
         });
-        let announce = !mem::replace(&mut sequence.announced, true);
-        self.updates.extend(announce.then_some((sequence.id, Update::Started)));
+        let admitted = mem::replace(&mut sequence.state, State::Running(slot)) != State::Running(slot);
+        self.updates.extend(admitted.then_some((sequence.id, Update::Started)));
         let blocks = &sequence.blocks[..(end + draft.len()).div_ceil(tengen_proto::BLOCK_TOKENS)];
         Row {
-            slot: sequence.slot.unwrap_or_default(),
+            slot: slot.0,
             token_ids: [&sequence.tokens[start..end], &draft].concat(),
             start: start as u32,
             blocks: blocks.iter().map(|block| block.0).collect(),
             samples,
             score_ids,
             images: images.collect(),
-            admission: announce.then(|| sequence.admission()),
+            admission: admitted.then(|| sequence.admission()),
             masked: sequence.constrained && samples > 0,
         }
     }

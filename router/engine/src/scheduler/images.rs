@@ -2,10 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
+use tengen_proto::ImageSlotId;
+
 pub type ImageHash = [u8; 32];
 
 struct Entry {
-    slot: u32,
+    slot: ImageSlotId,
     bytes: usize,
     encoded: bool,
     used_at: u64,
@@ -14,9 +16,9 @@ struct Entry {
 pub struct ImagePool {
     capacity: usize,
     entries: HashMap<ImageHash, Entry>,
-    freed: Vec<u32>,
+    freed: Vec<ImageSlotId>,
     /// Slots that the shards have yet to be told to drop.
-    stale: Vec<u32>,
+    stale: Vec<ImageSlotId>,
     uses: u64,
 }
 
@@ -30,7 +32,7 @@ impl ImagePool {
     }
 
     /// The image's slot, whether or not it is fully encoded.
-    pub fn slot(&self, hash: &ImageHash) -> Option<u32> {
+    pub fn slot(&self, hash: &ImageHash) -> Option<ImageSlotId> {
         self.entries.get(hash).map(|entry| entry.slot)
     }
 
@@ -39,7 +41,7 @@ impl ImagePool {
     }
 
     /// The slot of an image that is about to be read, which makes it the last to be evicted.
-    pub fn read(&mut self, hash: &ImageHash) -> Option<u32> {
+    pub fn read(&mut self, hash: &ImageHash) -> Option<ImageSlotId> {
         let entry = self.entries.get_mut(hash)?;
         self.uses += 1;
         entry.used_at = self.uses;
@@ -54,7 +56,12 @@ impl ImagePool {
     }
 
     /// Finds a slot for a new image, unless that would mean evicting one in `keep`.
-    pub fn insert(&mut self, hash: ImageHash, bytes: usize, keep: &HashSet<ImageHash>) -> Option<u32> {
+    pub fn insert(
+        &mut self,
+        hash: ImageHash,
+        bytes: usize,
+        keep: &HashSet<ImageHash>,
+    ) -> Option<ImageSlotId> {
         let kept: usize = keep.iter().filter_map(|hash| self.entries.get(hash)).map(|e| e.bytes).sum();
         if kept + bytes > self.capacity {
             return None;
@@ -65,12 +72,12 @@ impl ImagePool {
         spare.sort_unstable();
         let mut total = self.bytes() + bytes;
         for (encoded, _, _, hash) in spare {
-            // Abandoned work always goes: the shards hold its pixels too.
+            // A half-encoded image is always evicted, since the shards hold its pixels too.
             if !encoded || total > self.capacity {
                 total -= self.remove(&hash);
             }
         }
-        let slot = self.freed.pop().unwrap_or(self.entries.len() as u32);
+        let slot = self.freed.pop().unwrap_or(ImageSlotId(self.entries.len() as u32));
         self.entries.insert(hash, Entry { slot, bytes, encoded: false, used_at: 0 });
         Some(slot)
     }
@@ -83,7 +90,7 @@ impl ImagePool {
         entry.bytes
     }
 
-    pub fn take_stale(&mut self) -> Vec<u32> {
+    pub fn take_stale(&mut self) -> Vec<ImageSlotId> {
         std::mem::take(&mut self.stale)
     }
 
@@ -91,7 +98,8 @@ impl ImagePool {
     #[cfg(test)]
     pub fn audit(&self) {
         assert!(self.bytes() <= self.capacity);
-        let mut slots: Vec<_> = self.entries.values().map(|e| e.slot).chain(self.freed.clone()).collect();
+        let mut slots: Vec<_> =
+            self.entries.values().map(|e| e.slot).chain(self.freed.clone()).map(|slot| slot.0).collect();
         slots.sort_unstable();
         assert!(slots.iter().copied().eq(0..slots.len() as u32), "{slots:?}");
     }

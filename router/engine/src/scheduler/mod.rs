@@ -6,25 +6,27 @@
 mod admit;
 mod blocks;
 mod commit;
+mod costs;
 mod draft;
 mod encode;
 mod forward;
 mod images;
-mod pace;
 mod sequence;
+mod state;
 #[cfg(test)]
 mod tests;
 
 use std::{mem, sync::Arc};
 
-use tengen_proto::{Encode, Forward, Sampling};
+use tengen_proto::{Encode, Forward, Sampling, SlotId};
 
 pub use self::sequence::{Request, SequenceId};
 use self::{
     blocks::{BlockPool, BlockUsage},
+    costs::StepCosts,
     images::{ImageHash, ImagePool},
-    pace::Pace,
     sequence::Sequence,
+    state::{State, Tail},
 };
 use crate::Event;
 
@@ -36,7 +38,7 @@ pub struct Settings {
     pub prefix_caching: bool,
     /// The longest draft.
     pub speculate: usize,
-    /// Streams and drafts together, beyond which a draft token costs as much as it can save.
+    /// The most stream and draft tokens in a step. Past this, a draft costs as much as it can save.
     pub cheap_tokens: usize,
     pub image_cache_bytes: usize,
     pub image_token_bytes: usize,
@@ -90,10 +92,10 @@ pub struct Scheduler {
     settings: Settings,
     /// Queued and running alike, oldest first.
     sequences: Vec<Sequence>,
-    free_slots: Vec<u32>,
+    free_slots: Vec<SlotId>,
     blocks: BlockPool,
     images: ImagePool,
-    pace: Pace,
+    costs: StepCosts,
     just_encoded: bool,
     encode_steps: u64,
     updates: Vec<(SequenceId, Update)>,
@@ -105,10 +107,10 @@ impl Scheduler {
         Self {
             settings,
             sequences: Vec::new(),
-            free_slots: (0..settings.slots).rev().collect(),
+            free_slots: (0..settings.slots).rev().map(SlotId).collect(),
             blocks: BlockPool::new(settings.blocks),
             images: ImagePool::new(settings.image_cache_bytes),
-            pace: Pace::new(settings.parameters),
+            costs: StepCosts::new(settings.parameters),
             just_encoded: false,
             encode_steps: 0,
             updates: Vec::new(),
@@ -131,9 +133,8 @@ impl Scheduler {
         }
         self.counts.prompt_tokens += request.prompt.len() as u64;
         let siblings = ids.zip(choices).map(|(id, (sampling, constrained))| {
-            let mut sequence = Sequence::new(id, request.clone(), sampling, constrained);
-            sequence.dormant = id != first;
-            sequence
+            let state = if id == first { State::Waiting(Tail::Own) } else { State::Following };
+            Sequence::new(id, request.clone(), sampling, constrained, state)
         });
         let place = self.sequences.partition_point(|sequence| sequence.id < first);
         self.sequences.splice(place..place, siblings);
@@ -147,9 +148,18 @@ impl Scheduler {
 
     /// A paused sequence gets no steps, and is the first to lose its blocks and its slot.
     pub fn set_paused(&mut self, id: SequenceId, paused: bool) {
-        if let Some(index) = self.index(id) {
-            self.sequences[index].paused = paused;
-        }
+        let Some(index) = self.index(id) else { return };
+        let state = &mut self.sequences[index].state;
+        *state = match (*state, paused) {
+            (State::Running(slot), true) => State::Paused(slot),
+            (State::Paused(slot), false) => State::Running(slot),
+            (State::Admitted(_, tail) | State::Waiting(tail), true) => {
+                self.free_slots.extend(state.slot());
+                State::Suspended(tail)
+            }
+            (State::Suspended(tail), false) => State::Waiting(tail),
+            (unchanged, _) => unchanged,
+        };
     }
 
     /// The next step, if there is any work. Its answer must be committed before anything else changes.
@@ -174,7 +184,8 @@ impl Scheduler {
     }
 
     pub fn load(&self) -> Load {
-        let running = || self.sequences.iter().filter(|sequence| sequence.announced);
+        let running =
+            || self.sequences.iter().filter(|s| matches!(s.state, State::Running(_) | State::Paused(_)));
         Load {
             queued: self.sequences.len() - running().count(),
             running: running().count(),
@@ -194,25 +205,30 @@ impl Scheduler {
     }
 
     /// Takes back a sequence's slot and blocks. It keeps its tokens and its place in the queue.
-    fn vacate(&mut self, index: usize) {
+    fn release(&mut self, index: usize) {
         let sequence = &mut self.sequences[index];
         sequence.release_blocks(0, &mut self.blocks);
-        sequence.announced = false;
-        self.free_slots.extend(sequence.slot.take());
+        self.free_slots.extend(sequence.state.slot());
+        sequence.state =
+            if sequence.state.is_paused() { State::Suspended(Tail::Own) } else { State::Waiting(Tail::Own) };
     }
 
     fn preempt(&mut self, index: usize) {
         self.counts.preemptions += 1;
-        self.vacate(index);
+        self.release(index);
     }
 
     fn remove(&mut self, index: usize) {
-        self.vacate(index);
+        let followed = self.sequences[index].state == State::Following;
+        self.release(index);
         let gone = self.sequences.remove(index);
-        if let Some(heir) = self.sequences.get_mut(index)
-            && Arc::ptr_eq(&heir.request, &gone.request)
+        // The next sibling takes over the prompt, unless an earlier one is computing it.
+        if let Some(next_sibling) = self.sequences.get_mut(index)
+            && Arc::ptr_eq(&next_sibling.request, &gone.request)
+            && next_sibling.state == State::Following
+            && !followed
         {
-            heir.dormant &= gone.dormant;
+            next_sibling.state = State::Waiting(Tail::Own);
         }
     }
 

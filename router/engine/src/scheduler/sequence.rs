@@ -2,11 +2,12 @@
 
 use std::{ops::Range, sync::Arc};
 
-use tengen_proto::{Admission, BLOCK_TOKENS, Sampling, Token};
+use tengen_proto::{Admission, BLOCK_TOKENS, BlockId, Sampling, Token};
 
 use super::{
-    blocks::{BlockHash, BlockId, BlockPool},
+    blocks::{BlockHash, BlockPool},
     draft::Drafter,
+    state::{State, Tail},
 };
 use crate::Image;
 
@@ -57,17 +58,8 @@ pub struct Sequence {
     /// How many of `tokens` are in `blocks`. The rest is the gap that steps close.
     pub computed: usize,
     pub blocks: Vec<BlockId>,
-    /// The last block is a sibling's, and must be copied before it is written to.
-    pub borrowed_tail: bool,
-    /// Held from admission to preemption.
-    pub slot: Option<u32>,
-    /// The shards have this sequence's sampling state in `slot`.
-    pub announced: bool,
-    /// Waits for an elder sibling to compute the prompt.
-    pub dormant: bool,
-    /// Its reader has fallen behind.
-    pub paused: bool,
-    /// Younger sequences admitted while this one headed the queue.
+    pub state: State,
+    /// How many younger sequences were admitted while this one was first in the queue.
     pub passed: u32,
     /// Tokens of the gap that the step being planned will compute.
     pub planned: usize,
@@ -81,7 +73,13 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(id: SequenceId, request: Arc<Request>, sampling: Sampling, constrained: bool) -> Self {
+    pub fn new(
+        id: SequenceId,
+        request: Arc<Request>,
+        sampling: Sampling,
+        constrained: bool,
+        state: State,
+    ) -> Self {
         Self {
             id,
             sampling,
@@ -89,11 +87,7 @@ impl Sequence {
             tokens: request.prompt.clone(),
             computed: 0,
             blocks: Vec::new(),
-            borrowed_tail: false,
-            slot: None,
-            announced: false,
-            dormant: false,
-            paused: false,
+            state,
             passed: 0,
             planned: 0,
             scores: request.score_prompt.then(Vec::new),
@@ -119,7 +113,7 @@ impl Sequence {
     }
 
     pub fn is_active(&self) -> bool {
-        self.slot.is_some() && !self.paused
+        matches!(self.state, State::Admitted(..) | State::Running(_))
     }
 
     /// Whether it yields a token with every step.
@@ -128,19 +122,20 @@ impl Sequence {
     }
 
     pub fn holds_anything(&self) -> bool {
-        self.slot.is_some() || !self.blocks.is_empty()
+        self.state.slot().is_some() || !self.blocks.is_empty()
     }
 
     /// The blocks to allocate before it can compute up to `end`.
     pub fn blocks_short_of(&self, end: usize) -> usize {
-        end.div_ceil(BLOCK_TOKENS).saturating_sub(self.blocks.len()) + usize::from(self.borrowed_tail)
+        end.div_ceil(BLOCK_TOKENS).saturating_sub(self.blocks.len())
+            + usize::from(self.state.tail() == Tail::Borrowed)
     }
 
     pub fn next_features(&self) -> Option<FeatureRun<'_>> {
         self.request.feature_runs(self.computed..self.goal()).next()
     }
 
-    /// The indexes of the blocks that it lacks and could take from the cache, which has no logits.
+    /// The indexes of the blocks that it lacks and could take from the cache. Those whose logits it needs are left out.
     pub fn reusable_blocks(&self) -> Range<usize> {
         let first_logits = self.scores.as_ref().map_or(self.tokens.len() - 1, Vec::len);
         self.computed / BLOCK_TOKENS..first_logits / BLOCK_TOKENS
@@ -175,7 +170,7 @@ impl Sequence {
     pub fn release_blocks(&mut self, keep: usize, pool: &mut BlockPool) {
         self.blocks.drain(keep..).rev().for_each(|block| pool.release(block));
         self.computed = self.computed.min(keep * BLOCK_TOKENS);
-        self.borrowed_tail = false;
+        self.state.own_tail();
     }
 
     pub fn admission(&self) -> Admission {

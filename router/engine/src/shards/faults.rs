@@ -1,4 +1,4 @@
-//! Finds out which rank is at fault, by taking the pulse of each with a health check.
+//! Finds out which rank is at fault, with a health check of each.
 
 use std::{error::Error, time::Duration};
 
@@ -8,12 +8,12 @@ use tonic::{Status, transport::Channel};
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 /// How long a rank has to show that it is not the one that holds up the others.
-pub const PULSE_PATIENCE: Duration = Duration::from_millis(500);
-/// A timeout is waited out in this many parts, and pulses are taken once in each.
+pub const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_millis(500);
+/// A timeout is waited out in this many parts, with a health check in each.
 const PARTS: u32 = 8;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Pulse {
+pub enum Health {
     Alive,
     Silent,
     Dead,
@@ -31,7 +31,7 @@ pub async fn first_to_hang(channels: &[Channel], timeout: Duration, doing: &str)
     let interval = timeout / PARTS;
     let watch = async |channel| {
         sleep(interval).await;
-        while pulse(channel, timeout - interval).await != Pulse::Silent {
+        while check_health(channel, timeout - interval).await != Health::Silent {
             sleep(interval).await;
         }
     };
@@ -43,20 +43,20 @@ pub fn describe_hang(ranks: &str, timeout: Duration, doing: &str) -> String {
     format!("{ranks} hung while {doing}: no answer for {} s (--step-timeout)", timeout.as_secs_f64())
 }
 
-async fn pulse(channel: &Channel, patience: Duration) -> Pulse {
+async fn check_health(channel: &Channel, limit: Duration) -> Health {
     let mut client = HealthClient::new(channel.clone());
     tokio::select! {
         biased;
         answer = client.check(HealthCheckRequest::default()) => match answer {
-            Err(status) if is_broken_connection(&status) => Pulse::Dead,
-            _ => Pulse::Alive,
+            Err(status) if is_broken_connection(&status) => Health::Dead,
+            _ => Health::Alive,
         },
-        () = wait_out(patience) => Pulse::Silent,
+        () = wait_out(limit) => Health::Silent,
     }
 }
 
-pub async fn pulses(channels: &[Channel], patience: Duration) -> Vec<Pulse> {
-    join_all(channels.iter().map(|channel| pulse(channel, patience))).await
+pub async fn check_all(channels: &[Channel], limit: Duration) -> Vec<Health> {
+    join_all(channels.iter().map(|channel| check_health(channel, limit))).await
 }
 
 /// A status that a shard has sent has no source.
@@ -69,11 +69,11 @@ pub async fn blame(channels: &[Channel], rank: usize, status: &Status, doing: &s
     if is_broken_connection(status) {
         return format!("rank {rank} died while {doing}");
     }
-    let pulses = pulses(channels, PULSE_PATIENCE).await;
+    let healths = check_all(channels, HEALTH_CHECK_TIMEOUT).await;
     let report = status.message();
-    match pulses.iter().enumerate().find(|&(other, &pulse)| other != rank && pulse != Pulse::Alive) {
-        Some((other, &pulse)) => {
-            let fate = if pulse == Pulse::Dead { "died" } else { "hung" };
+    match healths.iter().enumerate().find(|&(other, &health)| other != rank && health != Health::Alive) {
+        Some((other, &health)) => {
+            let fate = if health == Health::Dead { "died" } else { "hung" };
             format!("rank {other} {fate} while {doing}; rank {rank} reports: {report}")
         }
         None => format!("rank {rank} failed while {doing}: {report}"),

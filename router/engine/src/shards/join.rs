@@ -64,10 +64,10 @@ impl Shards {
     }
 }
 
-async fn dial(rank: usize, path: &Path, patience: Duration) -> Result<Channel, String> {
-    let deadline = Instant::now() + patience;
+async fn dial(rank: usize, path: &Path, limit: Duration) -> Result<Channel, String> {
+    let deadline = Instant::now() + limit;
     let never_joined = |error: &dyn Error| {
-        let (seconds, path) = (patience.as_secs_f64(), path.display());
+        let (seconds, path) = (limit.as_secs_f64(), path.display());
         format!(
             "rank {rank} never joined: nothing listens at {path} after {seconds} s (--step-timeout): {error}"
         )

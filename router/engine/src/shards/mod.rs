@@ -10,7 +10,7 @@ use tengen_proto::{Sample, StepRequest, StepResponse, step_request::Work, step_r
 use tokio::sync::mpsc;
 use tonic::{Status, Streaming, transport::Channel};
 
-use self::faults::{PULSE_PATIENCE, Pulse, blame, describe_hang, first_to_hang, pulses, wait_out};
+use self::faults::{HEALTH_CHECK_TIMEOUT, Health, blame, check_all, describe_hang, first_to_hang, wait_out};
 
 struct Rank {
     /// Holds one step at most: the next is planned from this one's answer.
@@ -50,21 +50,21 @@ impl Shards {
     pub async fn receive(&mut self) -> Result<Done, String> {
         let answers = (self.ranks.iter_mut().enumerate())
             .map(async |(index, rank)| rank.answer().await.map_err(|status| (index, status)));
-        // One rank's hang stops all of them at the next all-reduce. Their pulses tell them apart.
+        // One rank's hang stops all of them at the next all-reduce. Health checks tell them apart.
         let watchdog = async {
-            let patience = PULSE_PATIENCE.min(self.step_timeout / 2);
-            wait_out(self.step_timeout - patience).await;
-            tokio::join!(pulses(&self.channels, patience), wait_out(patience)).0
+            let limit = HEALTH_CHECK_TIMEOUT.min(self.step_timeout / 2);
+            wait_out(self.step_timeout - limit).await;
+            tokio::join!(check_all(&self.channels, limit), wait_out(limit)).0
         };
         let outcome = tokio::select! {
             biased;
             answers = try_join_all(answers) => Ok(answers),
-            pulses = watchdog => Err(pulses),
+            healths = watchdog => Err(healths),
         };
         match outcome {
             Ok(Ok(mut answers)) => Ok(answers.swap_remove(0)),
             Ok(Err((rank, status))) => Err(blame(&self.channels, rank, &status, "running a step").await),
-            Err(pulses) => Err(self.hung(&pulses)),
+            Err(healths) => Err(self.hung(&healths)),
         }
     }
 
@@ -79,10 +79,12 @@ impl Shards {
         blame(&self.channels, rank, &status, "idle").await
     }
 
-    fn hung(&self, pulses: &[Pulse]) -> String {
-        let all_alive = pulses.iter().all(|&pulse| pulse == Pulse::Alive);
-        let suspects = (self.ranks.iter().zip(pulses).enumerate())
-            .filter(|(_, (rank, pulse))| if all_alive { rank.owes_answer } else { **pulse != Pulse::Alive })
+    fn hung(&self, healths: &[Health]) -> String {
+        let all_alive = healths.iter().all(|&health| health == Health::Alive);
+        let suspects = (self.ranks.iter().zip(healths).enumerate())
+            .filter(
+                |(_, (rank, health))| if all_alive { rank.owes_answer } else { **health != Health::Alive },
+            )
             .map(|(index, _)| format!("rank {index}"));
         describe_hang(&suspects.collect::<Vec<_>>().join(" and "), self.step_timeout, "running a step")
     }

@@ -10,9 +10,7 @@ use image::{DynamicImage, ImageFormat, RgbImage, metadata::Orientation};
 
 use self::colour::Colours;
 use crate::ImageError;
-
-/// The longest side. Resizing takes time and memory for each position along one, however thin.
-pub const MAX_SIDE: u32 = 1_000_000;
+use crate::error::MAX_SIDE;
 
 /// What a decoder may allocate beyond the file and its pixels. A PNG's colour profile is compressed.
 const METADATA_BYTES: usize = 16 << 20;

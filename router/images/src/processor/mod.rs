@@ -11,6 +11,16 @@ use tengen_proto::{FeatureLayout, ImageChunk};
 use self::{idefics::Idefics, llava::Llava};
 use crate::Detail;
 
+/// One picture, ready for the prompt and the shards. Clones share the pixels.
+#[derive(Clone, Debug)]
+pub struct PreparedImage {
+    /// BLAKE3 of all that the encoder reads, so the file's format and address do not matter.
+    pub hash: [u8; 32],
+    pub chunk: ImageChunk,
+    /// The text that replaces [`Images::marker`](crate::Images::marker) in the prompt. It has a marker for each feature.
+    pub expansion: String,
+}
+
 pub struct Processor {
     pub marker: String,
     family: Family,

@@ -1,4 +1,4 @@
-//! A bench that runs the scheduler against a fake shard and a fake clock. It audits the books after
+//! A bench that runs the scheduler against a fake shard and a fake clock. It audits the pools after
 //! every step, and compares every event with what an uncached, unbatched model gives.
 
 mod behaviour;
@@ -15,7 +15,7 @@ use std::{
 use tengen_proto::{BLOCK_TOKENS, Forward, ImageChunk, Sampling, Token};
 
 use self::shard::{FakeShard, expected};
-use super::{Plan, Request, Scheduler, SequenceId, Settings, Update};
+use super::{Plan, Request, Scheduler, SequenceId, Settings, State, Update};
 use crate::{Event, Image};
 
 const ROOMY: Settings = Settings {
@@ -124,7 +124,10 @@ impl Bench {
                 self.now += elapsed;
                 self.scheduler.commit_encode(hash, encode.pieces, &answer, elapsed);
             }
-            None => assert!(self.scheduler.sequences.iter().all(|s| s.paused || s.dormant), "deadlock"),
+            None => assert!(
+                self.scheduler.sequences.iter().all(|s| s.state.is_paused() || s.state == State::Following),
+                "deadlock"
+            ),
         }
         self.audit();
         for (id, update) in self.scheduler.take_updates() {
@@ -195,7 +198,12 @@ impl Bench {
         }
         blocks.audit(&holders);
         images.audit();
-        let mut slots: Vec<_> = sequences.iter().filter_map(|s| s.slot).chain(free_slots.clone()).collect();
+        let mut slots: Vec<_> = sequences
+            .iter()
+            .filter_map(|s| s.state.slot())
+            .chain(free_slots.clone())
+            .map(|slot| slot.0)
+            .collect();
         slots.sort_unstable();
         assert!(slots.into_iter().eq(0..settings.slots));
     }

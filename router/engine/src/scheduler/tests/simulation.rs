@@ -71,7 +71,7 @@ fn simulate(seed: u64) -> Counts {
             must_succeed.extend(ids.into_iter().filter(|_| !doomed));
         }
         if let Some(sequence) = bench.scheduler.sequences.choose(&mut rng) {
-            let (id, paused) = (sequence.id, sequence.paused);
+            let (id, paused) = (sequence.id, sequence.state.is_paused());
             if rng.random_bool(0.02) {
                 bench.scheduler.cancel(id);
                 must_succeed.retain(|&other| other != id);
@@ -81,7 +81,7 @@ fn simulate(seed: u64) -> Counts {
         }
         bench.step();
     }
-    bench.scheduler.sequences.iter_mut().for_each(|sequence| sequence.paused = false);
+    bench.readers.keys().for_each(|&id| bench.scheduler.set_paused(id, false));
     bench.finish_all();
     assert_eq!(bench.scheduler.load().blocks.used, 0);
     for id in must_succeed {

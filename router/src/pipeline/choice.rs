@@ -12,11 +12,11 @@ use tengen_engine::{self as engine, Failure, Generation, Timings};
 use tengen_output::{Event, Parser, Stop, Vocabulary};
 use tengen_proto::Token;
 
-use super::run::{End, Finish, Update};
-use super::{Call, report};
+use super::update::{End, Finish, Update};
+use super::{RequestHandle, report};
 use crate::error::{Error, Kind};
 
-pub(super) struct Step {
+pub(super) struct ChoiceUpdate {
     pub update: Update,
     pub timings: Timings,
     /// Whether it took a token, and whether that was one of reasoning.
@@ -24,10 +24,10 @@ pub(super) struct Step {
     pub reasoning: bool,
 }
 
-pub(super) struct Lane {
+pub(super) struct ChoiceStream {
     choice: usize,
     seed: u64,
-    /// `None` once the choice has ended, which frees its place in the engine.
+    /// `None` once the choice has ended, which frees its slot in the engine.
     generation: Option<Generation>,
     parser: Parser,
     vocabulary: Arc<Vocabulary>,
@@ -40,19 +40,25 @@ pub(super) struct Lane {
     gaps: Histogram,
 }
 
-impl Lane {
-    pub(super) fn new(call: &Call, choice: usize, seed: u64, generation: Generation, parser: Parser) -> Self {
+impl ChoiceStream {
+    pub(super) fn new(
+        handle: &RequestHandle,
+        choice: usize,
+        seed: u64,
+        generation: Generation,
+        parser: Parser,
+    ) -> Self {
         Self {
             choice,
             seed,
             generation: Some(generation),
             parser,
-            vocabulary: Arc::clone(call.pipeline().vocabulary()),
+            vocabulary: Arc::clone(handle.pipeline().vocabulary()),
             withheld: VecDeque::new(),
             generated: 0,
             called: false,
             reasoning: false,
-            latest: call.arrival(),
+            latest: handle.arrival(),
             gaps: report::token_gaps(),
         }
     }
@@ -126,8 +132,8 @@ impl Lane {
     }
 }
 
-impl Stream for Lane {
-    type Item = Result<Step, Error>;
+impl Stream for ChoiceStream {
+    type Item = Result<ChoiceUpdate, Error>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Some(generation) = &mut self.generation else { return Poll::Ready(None) };
@@ -146,6 +152,11 @@ impl Stream for Lane {
         };
         update.choice = self.choice;
         let generated = self.generated > before;
-        Poll::Ready(Some(Ok(Step { update, timings, generated, reasoning: generated && self.reasoning })))
+        Poll::Ready(Some(Ok(ChoiceUpdate {
+            update,
+            timings,
+            generated,
+            reasoning: generated && self.reasoning,
+        })))
     }
 }

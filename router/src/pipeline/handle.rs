@@ -1,4 +1,4 @@
-//! One HTTP request's place among those that are open, from its arrival until its last token.
+//! The handle of one open HTTP request, from its arrival until its last token.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -24,11 +24,11 @@ pub enum Purpose {
     Inspect,
 }
 
-/// The place is free again when the last clone is gone, CPU work that outlives its client included.
+/// The permit is free again when the last clone is gone, CPU work that outlives its client included.
 #[derive(Clone)]
-pub struct Call(Arc<Open>);
+pub struct RequestHandle(Arc<OpenRequest>);
 
-struct Open {
+struct OpenRequest {
     pipeline: Arc<Pipeline>,
     purpose: Purpose,
     record: RequestRecord,
@@ -37,7 +37,7 @@ struct Open {
     outcome: Mutex<Outcome>,
     /// Held while the parsed body is around.
     parsed: Mutex<Option<OwnedSemaphorePermit>>,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 #[derive(Default)]
@@ -47,8 +47,8 @@ struct Outcome {
     failure: Option<Kind>,
 }
 
-impl Call {
-    /// Never waits: with no place free, the answer is 429.
+impl RequestHandle {
+    /// Never waits: with no permit free, the answer is 429.
     pub fn open(
         pipeline: Arc<Pipeline>,
         purpose: Purpose,
@@ -58,7 +58,7 @@ impl Call {
         if purpose == Purpose::Generate {
             report::arrived();
         }
-        let Ok(_place) = Arc::clone(&pipeline.places).try_acquire_owned() else {
+        let Ok(_permit) = Arc::clone(&pipeline.permits).try_acquire_owned() else {
             if purpose == Purpose::Generate {
                 report::failed(Some(Kind::Overloaded));
             }
@@ -67,7 +67,16 @@ impl Call {
             return Err(Error::new(Kind::Overloaded, reason));
         };
         let (arrival, outcome, parsed) = (Instant::now(), Mutex::default(), Mutex::default());
-        Ok(Self(Arc::new(Open { pipeline, purpose, record, arrival, body_bytes, outcome, parsed, _place })))
+        Ok(Self(Arc::new(OpenRequest {
+            pipeline,
+            purpose,
+            record,
+            arrival,
+            body_bytes,
+            outcome,
+            parsed,
+            _permit,
+        })))
     }
 
     pub fn pipeline(&self) -> &Pipeline {
@@ -111,8 +120,8 @@ impl Call {
         &self,
         work: impl FnOnce(&Pipeline) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let call = self.clone();
-        self.pipeline().workers.run(self.0.body_bytes, move || work(call.pipeline())).await
+        let handle = self.clone();
+        self.pipeline().workers.run(self.0.body_bytes, move || work(handle.pipeline())).await
     }
 
     pub fn responded(&self) {
@@ -150,7 +159,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Drop for Open {
+impl Drop for OpenRequest {
     fn drop(&mut self) {
         match *lock(&self.outcome) {
             _ if self.purpose == Purpose::Inspect => {}

@@ -16,9 +16,9 @@ pub struct Target {
 
 impl Target {
     /// Somebody is waiting for a token from this step.
-    pub const BRISK: Self = Self { seconds: 0.13, least_seconds: 0.09, least_tokens: 32 };
+    pub const INTERACTIVE: Self = Self { seconds: 0.13, least_seconds: 0.09, least_tokens: 32 };
     /// Only a newcomer or a cancellation would notice this step's length.
-    pub const RELAXED: Self = Self { seconds: 0.6, least_seconds: 0.6, least_tokens: 64 };
+    pub const THROUGHPUT: Self = Self { seconds: 0.6, least_seconds: 0.6, least_tokens: 64 };
 }
 
 /// Enough work to use the matmul well, so that a longer step would gain little.
@@ -27,7 +27,7 @@ const AMPLE_UNITS: f64 = 96.0;
 /// In a smaller step, reading the weights hides the cost of the tokens.
 const LEAST_MEASURED_TOKENS: usize = 24;
 
-/// Seconds for one unit of work. Quick to believe bad news and slow to believe good.
+/// Seconds for one unit of work. It rises at once after a slow step, and falls gradually.
 #[derive(Default)]
 struct Rate(Option<f64>);
 
@@ -37,8 +37,8 @@ impl Rate {
         self.0 = Some(match self.0 {
             None => seen,
             Some(known) if seen < known => (known * seen).sqrt(),
-            // A short step can look dear just because its fixed costs are spread thinly.
-            Some(known) if elapsed.as_secs_f64() < Target::BRISK.seconds / 2.0 => known,
+            // A short step can look slow only because of its fixed costs.
+            Some(known) if elapsed.as_secs_f64() < Target::INTERACTIVE.seconds / 2.0 => known,
             Some(known) => seen.min(4.0 * known),
         });
     }
@@ -48,14 +48,14 @@ impl Rate {
     }
 }
 
-pub struct Pace {
+pub struct StepCosts {
     cost: Cost,
     tokens: Rate,
     pieces: Rate,
     most_pieces: u32,
 }
 
-impl Pace {
+impl StepCosts {
     pub fn new(parameters: u64) -> Self {
         // Attention costs as much as the weights at about 4 times the hidden size, and the hidden
         // size of a transformer is close to a twentieth of the root of its parameters.
@@ -87,7 +87,7 @@ impl Pace {
 
     pub fn observe_encode(&mut self, pieces: u32, elapsed: Duration) {
         self.pieces.observe(pieces.into(), elapsed);
-        // Pieces differ in size, so a few cheap ones must not license a long run.
+        // Pieces differ in size, so a few cheap ones must not lead to a long step.
         self.most_pieces = pieces.saturating_mul(2);
     }
 }
@@ -120,7 +120,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// How many tokens it buys from position `start` on.
+    /// How many tokens fit from position `start` on.
     pub fn tokens(&self, start: usize) -> usize {
         self.cost.tokens(start, self.units).max(self.least_tokens).min(self.most_tokens)
     }

@@ -5,7 +5,7 @@ use tengen_images::{ImageError, ImageRequest, PreparedImage};
 use tengen_prompt::{ChatPlan, Content, Detail, Image, Limit, Prompt, Renderer};
 
 use super::request::{MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOOLS};
-use super::{Call, Chat, Input, Pipeline, Settings, at_most};
+use super::{Chat, Input, Pipeline, RequestHandle, Settings, at_most};
 use crate::error::{Error, Kind};
 
 /// A prompt can be measured although it is too long to run, up to this many tokens.
@@ -26,36 +26,37 @@ pub fn compose(chat: &mut Chat, renderer: &Renderer) -> Result<ChatPlan, Error> 
     Ok(renderer.plan_chat(conversation, &chat.tools)?)
 }
 
-/// An input that lacks only its pictures and its tokens.
-pub(super) struct Draft {
+/// An input that has been checked, with its tools planned and its images fetched.
+pub(super) struct Preprocessed {
     input: Input,
     pub plan: Option<ChatPlan>,
     pub images: Vec<PreparedImage>,
 }
 
-impl Call {
-    pub(super) async fn draft(&self, inputs: Vec<Input>) -> Result<Vec<Draft>, Error> {
-        let draft_all =
-            |pipeline: &Pipeline| inputs.into_iter().map(|input| Draft::new(input, pipeline)).collect();
-        let mut drafts: Vec<Draft> = self.work(draft_all).await?;
-        for draft in &mut drafts {
-            draft.fetch_images(self.pipeline()).await?;
+impl RequestHandle {
+    pub(super) async fn preprocess(&self, inputs: Vec<Input>) -> Result<Vec<Preprocessed>, Error> {
+        let preprocess_all = |pipeline: &Pipeline| {
+            inputs.into_iter().map(|input| Preprocessed::new(input, pipeline)).collect()
+        };
+        let mut inputs: Vec<Preprocessed> = self.work(preprocess_all).await?;
+        for input in &mut inputs {
+            input.fetch_images(self.pipeline()).await?;
         }
-        Ok(drafts)
+        Ok(inputs)
     }
 
     /// The prompt that generation would run, even if it is too long for that.
     pub async fn inspect(&self, input: Input, settings: Settings) -> Result<Prompt, Error> {
-        let drafts = self.draft(vec![input]).await?;
-        self.work(move |pipeline| match drafts[0].truncates() {
-            true => drafts[0].fit(&settings, pipeline),
-            false => drafts[0].prompt(pipeline, pipeline.max_input_tokens.max(MAX_INSPECTED_TOKENS)),
+        let inputs = self.preprocess(vec![input]).await?;
+        self.work(move |pipeline| match inputs[0].truncates() {
+            true => inputs[0].fit(&settings, pipeline),
+            false => inputs[0].prompt(pipeline, pipeline.max_input_tokens.max(MAX_INSPECTED_TOKENS)),
         })
         .await
     }
 }
 
-impl Draft {
+impl Preprocessed {
     fn new(mut input: Input, pipeline: &Pipeline) -> Result<Self, Error> {
         let mut plan = None;
         match &mut input {

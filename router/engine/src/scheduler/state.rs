@@ -1,0 +1,52 @@
+//! Where a sequence stands between its arrival and its end.
+
+use tengen_proto::SlotId;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// Waits for an earlier sibling to compute the prompt.
+    Following,
+    /// Waits for a slot, since its arrival or a preemption.
+    Waiting(Tail),
+    /// Has a slot. Its first row will send the shards its sampling state.
+    Admitted(SlotId, Tail),
+    Running(SlotId),
+    /// Its reader has fallen behind, and it keeps its slot until another sequence needs it.
+    Paused(SlotId),
+    /// Paused, without a slot.
+    Suspended(Tail),
+}
+
+/// Whose a sequence's last block is. A sibling's must be copied before it is written to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tail {
+    Own,
+    Borrowed,
+}
+
+impl State {
+    pub fn slot(self) -> Option<SlotId> {
+        match self {
+            Self::Admitted(slot, _) | Self::Running(slot) | Self::Paused(slot) => Some(slot),
+            Self::Following | Self::Waiting(_) | Self::Suspended(_) => None,
+        }
+    }
+
+    pub fn is_paused(self) -> bool {
+        matches!(self, Self::Paused(_) | Self::Suspended(_))
+    }
+
+    pub fn tail(mut self) -> Tail {
+        self.own_tail()
+    }
+
+    /// Makes the tail the sequence's own, and returns what it was.
+    pub fn own_tail(&mut self) -> Tail {
+        match self {
+            Self::Waiting(tail) | Self::Admitted(_, tail) | Self::Suspended(tail) => {
+                std::mem::replace(tail, Tail::Own)
+            }
+            Self::Following | Self::Running(_) | Self::Paused(_) => Tail::Own,
+        }
+    }
+}

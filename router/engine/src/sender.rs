@@ -1,0 +1,61 @@
+//! The sending end of a choice's events.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use tokio::sync::mpsc;
+
+use crate::{Event, Timings, scheduler::Update};
+
+/// A choice with this many unread events is paused until half of them have been read.
+pub const MOST_UNREAD: usize = 256;
+
+pub enum Delivery {
+    Event(Event, Timings),
+    Ended(Result<(), String>),
+}
+
+/// Writing never waits: pausing is what bounds the channel.
+pub(crate) struct EventSender {
+    deliveries: mpsc::UnboundedSender<Delivery>,
+    unread: Arc<AtomicUsize>,
+    submitted: Instant,
+    /// Shared by the choices of a job.
+    started: Arc<OnceLock<Instant>>,
+    first_token: Option<Instant>,
+}
+
+impl EventSender {
+    /// Also gives the reader its end, and the count of unread events.
+    pub fn open(
+        started: Arc<OnceLock<Instant>>,
+    ) -> (Self, mpsc::UnboundedReceiver<Delivery>, Arc<AtomicUsize>) {
+        let ((deliveries, receiver), unread) = (mpsc::unbounded_channel(), Arc::<AtomicUsize>::default());
+        let submitted = Instant::now();
+        (Self { deliveries, unread: unread.clone(), submitted, started, first_token: None }, receiver, unread)
+    }
+
+    pub fn write(&mut self, update: Update, now: Instant) {
+        let started = *self.started.get_or_init(|| now);
+        let delivery = match update {
+            Update::Started => return,
+            Update::Ended(outcome) => Delivery::Ended(outcome),
+            Update::Event { event, cached_tokens } => {
+                let first_token = match event {
+                    Event::Token { .. } => *self.first_token.get_or_insert(now),
+                    Event::Scores(_) => now,
+                };
+                let (queue, prefill) = (started - self.submitted, first_token - started);
+                self.unread.fetch_add(1, Ordering::SeqCst);
+                Delivery::Event(event, Timings { queue, prefill, decode: now - first_token, cached_tokens })
+            }
+        };
+        // A reader that has gone has also sent its cancellation.
+        let _ = self.deliveries.send(delivery);
+    }
+
+    pub fn is_backed_up(&self) -> bool {
+        self.unread.load(Ordering::SeqCst) >= MOST_UNREAD
+    }
+}
