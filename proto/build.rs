@@ -1,6 +1,8 @@
 //! Compiles the protocol with `protox`, so that nobody has to install `protoc`.
 
-use std::{env, error::Error, fs, path::PathBuf};
+use std::error::Error;
+use std::path::PathBuf;
+use std::{env, fs};
 
 use prost::Message;
 

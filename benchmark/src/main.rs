@@ -10,25 +10,21 @@ mod sweep;
 mod table;
 mod workload;
 
-use std::{
-    fs::{self, File},
-    hash::{DefaultHasher, Hash, Hasher},
-    process::ExitCode,
-    time::Duration,
-};
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::{
-    client::Server,
-    options::{Cache, Options},
-    prompts::Prompts,
-    report::{Report, Row},
-    scenario::Scenario,
-    workload::Round,
-};
+use crate::client::Server;
+use crate::options::{Cache, Options};
+use crate::prompts::Prompts;
+use crate::report::{Report, Row};
+use crate::scenario::Scenario;
+use crate::workload::Round;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {

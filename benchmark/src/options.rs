@@ -1,6 +1,10 @@
 //! The command line.
 
-use std::{collections::HashSet, fmt, num::NonZeroUsize, path::PathBuf, str::FromStr};
+use std::collections::HashSet;
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::str::FromStr;
 
 use anyhow::{Result, ensure};
 use clap::{ArgAction, Args, Parser, ValueEnum, value_parser};

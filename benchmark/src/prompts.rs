@@ -1,11 +1,14 @@
 //! Makes up messages that no server has seen, the same way for the same seed.
 
-use std::{io::Cursor, time::Duration};
+use std::io::Cursor;
+use std::time::Duration;
 
 use anyhow::Result;
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use image::{ImageFormat, Rgb, RgbImage};
-use rand::{RngExt, SeedableRng, rngs::StdRng};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
 // Common words, each of them one token in the usual vocabularies.

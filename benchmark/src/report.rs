@@ -4,12 +4,10 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::{
-    client::{Exchange, Server},
-    options::{Cache, Options},
-    scenario::Scenario,
-    workload::Round,
-};
+use crate::client::{Exchange, Server};
+use crate::options::{Cache, Options};
+use crate::scenario::Scenario;
+use crate::workload::Round;
 
 #[derive(Serialize)]
 pub struct Report<'a> {

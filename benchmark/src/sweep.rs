@@ -1,17 +1,17 @@
 //! Offers conversations at a set concurrency or rate. They are all made up before the clock starts.
 
-use std::{num::NonZeroUsize, time::Duration};
+use std::num::NonZeroUsize;
+use std::time::Duration;
 
 use anyhow::Result;
-use futures_util::{StreamExt, future::join_all, stream};
+use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 use serde_json::Value;
 use tokio::time::{Instant, sleep_until};
 
-use crate::{
-    client::{Length, Outcomes, Server},
-    options::SweepSizes,
-    prompts::{Prompts, REQUEST_TOKENS, message},
-};
+use crate::client::{Length, Outcomes, Server};
+use crate::options::SweepSizes;
+use crate::prompts::{Prompts, REQUEST_TOKENS, message};
 
 const CONVERSATIONS_FOR_A_CLIENT: usize = 2;
 const CONVERSATIONS_FOR_A_RATE: usize = 32;

@@ -3,19 +3,15 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-
 use futures_util::future::join_all;
-
 use serde_json::Value;
 use tokio::sync::oneshot;
 
-use crate::{
-    client::{Exchange, Length, Outcomes, Server},
-    options::SweepSizes,
-    prompts::{Prompts, REQUEST_TOKENS, message},
-    scenario::{Scenario, Workload},
-    sweep,
-};
+use crate::client::{Exchange, Length, Outcomes, Server};
+use crate::options::SweepSizes;
+use crate::prompts::{Prompts, REQUEST_TOKENS, message};
+use crate::scenario::{Scenario, Workload};
+use crate::sweep;
 
 const REPLY_TOKENS: usize = 128;
 /// A model may end its story early, so one stream is measured over up to this many.

@@ -1,18 +1,21 @@
 //! Starts a server: checks what can be checked early, finds the model, then runs its processes.
 
-use std::{env, ffi::OsString, num::NonZeroUsize, path::Path, process::Command, thread, time::Instant};
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+use std::{env, thread};
 
 use anyhow::{Context, bail};
 use clap::ArgMatches;
 use tengen_router::RouterOptions;
 use tengen_shard::ShardOptions;
 
-use crate::{
-    cli::{self, LaunchArgs, LogOptions, forward},
-    hub::{self, Wanted},
-    model,
-    processes::{self, Role, Scratch, Supervisor},
-};
+use crate::cli::{self, LaunchArgs, LogOptions, forward};
+use crate::hub::{self, Wanted};
+use crate::model;
+use crate::processes::{self, Role, Scratch, Supervisor};
 
 pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
     let started = Instant::now();

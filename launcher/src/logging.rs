@@ -1,11 +1,8 @@
 //! Writes the log to stderr, as text or as JSON lines.
 
-use std::{
-    backtrace::{Backtrace, BacktraceStatus},
-    env,
-    io::{self, IsTerminal},
-    panic,
-};
+use std::backtrace::{Backtrace, BacktraceStatus};
+use std::io::{self, IsTerminal};
+use std::{env, panic};
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;

@@ -11,11 +11,9 @@ use std::process::ExitCode;
 
 use anyhow::{Context, bail};
 
-use crate::{
-    cli::{Invocation, Subcommand},
-    hub::Wanted,
-    processes::Lifeline,
-};
+use crate::cli::{Invocation, Subcommand};
+use crate::hub::Wanted;
+use crate::processes::Lifeline;
 
 fn main() -> ExitCode {
     // SAFETY: no other thread exists yet.

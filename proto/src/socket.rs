@@ -3,15 +3,14 @@
 //! Tokio's own stream always listens for room to write, and Linux reports new room whenever the peer
 //! reads. That doubles the wake-ups of a step, on the cores that the forward pass is about to need.
 
-use std::{
-    io::{self, IoSlice, Read, Write},
-    net::Shutdown,
-    os::unix::net::UnixStream,
-    pin::Pin,
-    task::{Context, Poll, ready},
-};
+use std::io::{self, IoSlice, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 
-use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, unix::AsyncFd};
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tonic::transport::server::Connected;
 
 /// Room is zeroed before each read, so a large buffer is not offered whole.

@@ -20,22 +20,17 @@ mod worker;
 use std::env;
 
 use anyhow::{Context, Result, ensure};
-
 use serde_json::Value;
 use tengen_model::{ModelFolder, parse_json};
 
-pub use crate::{
-    config::supported,
-    options::{ShardArgs, ShardOptions},
-};
-use crate::{
-    config::{Config, RopeScaling},
-    memory::Memory,
-    service::Server,
-    split::Split,
-    vision::VisionConfig,
-    worker::Worker,
-};
+pub use crate::config::supported;
+use crate::config::{Config, RopeScaling};
+use crate::memory::Memory;
+pub use crate::options::{ShardArgs, ShardOptions};
+use crate::service::Server;
+use crate::split::Split;
+use crate::vision::VisionConfig;
+use crate::worker::Worker;
 
 /// Refuses a model that no machine could serve, from its config.json alone.
 pub fn check_family(config_json: &str) -> Result<()> {

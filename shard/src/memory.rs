@@ -1,6 +1,7 @@
 //! How much memory this process may use, by the machine's count and its cgroups'.
 
-use std::{fmt, fs, path::Path};
+use std::path::Path;
+use std::{fmt, fs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Memory {

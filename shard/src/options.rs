@@ -1,6 +1,8 @@
 //! The shard's flags.
 
-use std::{num::NonZeroUsize, path::PathBuf, thread};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::thread;
 
 use clap::{Args, ValueEnum};
 

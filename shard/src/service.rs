@@ -1,32 +1,23 @@
 //! Serves gRPC on a Unix socket, and hands the work to the thread that owns the device.
 
-use std::{
-    fs,
-    os::unix::{
-        fs::FileTypeExt,
-        net::{UnixListener, UnixStream},
-    },
-    path::Path,
-    sync::Arc,
-    thread,
-    time::Duration,
-};
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use tengen_proto::shard_server::{Shard, ShardServer};
 use tengen_proto::{
     FILE_DESCRIPTOR_SET, InfoRequest, InfoResponse, MAX_MESSAGE_BYTES, Socket, StepRequest, StepResponse,
     WarmupRequest, WarmupResponse,
-    shard_server::{Shard, ShardServer},
 };
-use tokio::{
-    runtime::{self, Handle},
-    sync::{Mutex, OwnedMutexGuard, mpsc, oneshot, watch},
-    time::timeout,
-};
-use tokio_stream::{
-    StreamExt,
-    wrappers::{ReceiverStream, UnixListenerStream},
-};
+use tokio::runtime::{self, Handle};
+use tokio::sync::{Mutex, OwnedMutexGuard, mpsc, oneshot, watch};
+use tokio::time::timeout;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::{ReceiverStream, UnixListenerStream};
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::worker::{Fault, Worker};

@@ -4,11 +4,9 @@ use anyhow::{Result, ensure};
 use candle_core::DType;
 use tengen_proto::{BLOCK_TOKENS, WarmupRequest};
 
-use crate::{
-    config::Config,
-    memory::Bytes,
-    options::{Quantize, ShardOptions},
-};
+use crate::config::Config;
+use crate::memory::Bytes;
+use crate::options::{Quantize, ShardOptions};
 
 /// On a CPU, the prefix cache would in time fill any room that it is given. So unless one sequence
 /// needs more, it is given this many tokens.

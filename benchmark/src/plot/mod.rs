@@ -3,11 +3,10 @@
 mod canvas;
 mod panels;
 
-use self::{
-    canvas::{Canvas, Text},
-    panels::Panel,
-};
-use crate::{options::Cache, report::Report};
+use self::canvas::{Canvas, Text};
+use self::panels::Panel;
+use crate::options::Cache;
+use crate::report::Report;
 
 const COLUMNS: usize = 3;
 const MARGIN: f64 = 24.0;

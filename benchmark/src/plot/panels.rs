@@ -1,13 +1,9 @@
 //! Draws one workload: bars for a single figure, and lines for a sweep.
 
-use super::{
-    canvas::{Canvas, INK, RULE, Text},
-    colour,
-};
-use crate::{
-    report::{Percentiles, Row, short},
-    scenario::Workload,
-};
+use super::canvas::{Canvas, INK, RULE, Text};
+use super::colour;
+use crate::report::{Percentiles, Row, short};
+use crate::scenario::Workload;
 
 pub const WIDTH: f64 = 280.0;
 /// Below the title and the note.

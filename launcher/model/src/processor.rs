@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::folder::*;

@@ -1,11 +1,9 @@
 //! Tells the variables that are settings from those that shells, Docker and Kubernetes put there.
 
-use std::{
-    env,
-    ffi::CStr,
-    net::{IpAddr, ToSocketAddrs},
-    path::Path,
-};
+use std::env;
+use std::ffi::CStr;
+use std::net::{IpAddr, ToSocketAddrs};
+use std::path::Path;
 
 /// The names that TGI's SageMaker image reads, and ours for them.
 const ALIASES: [(&str, &str); 4] = [

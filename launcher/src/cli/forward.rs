@@ -1,8 +1,10 @@
 //! Hands a group of the launcher's flags on to a child, without knowing what is in it.
 
-use std::{ffi::OsString, process};
+use std::ffi::OsString;
+use std::process;
 
-use clap::{ArgMatches, Args, Command, parser::ValueSource};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args, Command};
 
 /// Repeats the flags of `Group` that were on the command line. The child inherits the variables.
 /// A secret, which is a flag that hides its variable's value, travels in that variable.

@@ -4,21 +4,19 @@ mod environment;
 mod forward;
 pub mod tgi;
 
-use std::{
-    env,
-    io::{self, IsTerminal},
-    num::NonZeroUsize,
-    path::PathBuf,
-};
+use std::env;
+use std::io::{self, IsTerminal};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
 
-use clap::{
-    Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, Subcommand as _, builder::BoolishValueParser,
-};
+use clap::builder::BoolishValueParser;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, Subcommand as _};
 use tengen_chat::ChatArgs;
 use tengen_router::{RenderArgs, RouterArgs, RouterOptions};
 use tengen_shard::{ShardArgs, ShardOptions};
 
-pub use self::{environment::tidy_environment, forward::forward};
+pub use self::environment::tidy_environment;
+pub use self::forward::forward;
 use crate::model::ModelOptions;
 
 const HELP_WIDTH: usize = 160;

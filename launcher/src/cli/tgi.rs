@@ -1,13 +1,10 @@
 //! The flags of TGI's launcher that have no meaning here. Each is ignored with a warning, or
 //! refused where ignoring it would change answers or exposure.
 
-use anyhow::bail;
-use clap::{
-    Arg, ArgAction, ArgMatches,
-    error::{ContextKind, ErrorKind},
-};
-
 use Verdict::{Ignored, Refused};
+use anyhow::bail;
+use clap::error::{ContextKind, ErrorKind};
+use clap::{Arg, ArgAction, ArgMatches};
 
 enum Verdict {
     Ignored(&'static str),

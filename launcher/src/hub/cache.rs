@@ -1,19 +1,15 @@
 //! One model's place in the standard Hub cache, which transformers and TGI share:
 //! `models--ORG--NAME/{blobs/HASH, snapshots/COMMIT/FILE, refs/REVISION, .no_exist/COMMIT/FILE}`.
 
-use std::{
-    fs::{self, File, Permissions, TryLockError},
-    io::{self, ErrorKind, Write},
-    os::unix::fs::{PermissionsExt, symlink},
-    path::{self, Path, PathBuf},
-};
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, anyhow};
 
-use super::{
-    locations::{hub_home, variable},
-    remote::RemoteFile,
-};
+use super::locations::{hub_home, variable};
+use super::remote::RemoteFile;
 
 pub struct Snapshot {
     pub folder: PathBuf,

@@ -1,6 +1,7 @@
 //! Where the environment says that Hugging Face keeps its files.
 
-use std::{env, path::PathBuf};
+use std::env;
+use std::path::PathBuf;
 
 /// `HF_HOME`, or its default.
 pub fn hub_home() -> Option<PathBuf> {

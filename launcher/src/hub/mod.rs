@@ -6,17 +6,18 @@ mod locations;
 mod progress;
 mod remote;
 
-use std::{env, path::Path, sync::Mutex, thread, time::Instant};
+use std::path::Path;
+use std::sync::Mutex;
+use std::time::Instant;
+use std::{env, thread};
 
 use anyhow::{Context, anyhow, ensure};
 use tengen_model::{ConfigCheck, ModelFolder, SMALL_FILES, WEIGHTS, stays_inside};
 
+use self::cache::{Repository, Snapshot};
+use self::progress::Progress;
 pub use self::remote::TOKEN_VARIABLES;
-use self::{
-    cache::{Repository, Snapshot},
-    progress::Progress,
-    remote::{Patience, Remote, RemoteFile},
-};
+use self::remote::{Patience, Remote, RemoteFile};
 
 const PARALLEL_REQUESTS: usize = 6;
 

@@ -1,14 +1,14 @@
 //! Asks the Hub about files and for their bytes. It uses only `/resolve`, which every mirror has.
 
-use std::{env, error::Error, fs, thread, time::Duration};
+use std::error::Error;
+use std::time::Duration;
+use std::{env, fs, thread};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use reqwest::{
-    Method, StatusCode, Url,
-    blocking::{Client, Response},
-    header::{self, HeaderName},
-    redirect::Policy,
-};
+use reqwest::blocking::{Client, Response};
+use reqwest::header::{self, HeaderName};
+use reqwest::redirect::Policy;
+use reqwest::{Method, StatusCode, Url};
 use tengen_model::CONFIG;
 
 use super::locations;

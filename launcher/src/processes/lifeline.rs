@@ -1,17 +1,12 @@
 //! A socket between the launcher and each child. It closes however the launcher ends, which stops
 //! the child, and it carries a child's error back, so that only the first cause is logged.
 
-use std::{
-    env,
-    io::{self, Read, Write},
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::net::UnixStream,
-    },
-    path::Path,
-    process::Command,
-    thread,
-};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::Command;
+use std::{env, thread};
 
 use super::scratch;
 

@@ -8,13 +8,12 @@ use std::{io, thread};
 
 use anyhow::Context;
 use tengen_router::server::Signals;
-use tokio::{runtime::Runtime, sync::oneshot};
+use tokio::runtime::Runtime;
+use tokio::sync::oneshot;
 
-pub use self::{
-    lifeline::Lifeline,
-    scratch::Scratch,
-    supervisor::{Role, Supervisor},
-};
+pub use self::lifeline::Lifeline;
+pub use self::scratch::Scratch;
+pub use self::supervisor::{Role, Supervisor};
 
 /// Runs on the main thread, whose end is what the kernel tells children about.
 pub fn runtime() -> io::Result<Runtime> {

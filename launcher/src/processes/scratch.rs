@@ -1,15 +1,11 @@
 //! The one folder that a server writes to, apart from the model cache. It holds the shards' sockets.
 
-use std::{
-    env,
-    fs::{self, File, Permissions},
-    io::{self, ErrorKind},
-    os::unix::{
-        fs::{FileTypeExt, MetadataExt, PermissionsExt, symlink},
-        net::{SocketAddr, UnixStream},
-    },
-    path::{self, Path, PathBuf},
-};
+use std::env;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, symlink};
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 

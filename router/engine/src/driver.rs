@@ -1,19 +1,20 @@
 //! The loop that carries plans to the shards and their answers back.
 
-use std::{collections::HashMap, time::Instant};
+use std::collections::HashMap;
+use std::time::Instant;
 
-use tengen_proto::{Encode, Forward, step_request::Work, step_response::Done};
+use tengen_proto::step_request::Work;
+use tengen_proto::step_response::Done;
+use tengen_proto::{Encode, Forward};
 use tokio::sync::mpsc;
 
-use crate::{
-    Choice, Event,
-    link::Command,
-    masks::Masks,
-    scheduler::{Plan, Scheduler, SequenceId, Update},
-    sender::EventSender,
-    shards::Shards,
-    telemetry::Telemetry,
-};
+use crate::link::Command;
+use crate::masks::Masks;
+use crate::scheduler::{Plan, Scheduler, SequenceId, Update};
+use crate::sender::EventSender;
+use crate::shards::Shards;
+use crate::telemetry::Telemetry;
+use crate::{Choice, Event};
 
 const WRONG_ANSWER: &str = "rank 0 gave an answer that does not match the step";
 

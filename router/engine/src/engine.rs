@@ -1,27 +1,20 @@
 //! The handle through which the router reaches the engine.
 
-use std::{
-    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
-    path::PathBuf,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use tengen_proto::{BLOCK_TOKENS, InfoResponse, WarmupRequest};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::{
-    EngineOptions, Failure, Generation, Job, Rejection,
-    driver::Driver,
-    generation,
-    job::Bounds,
-    link::{Command, FailureCause, Link},
-    options::MAX_DRAFT_TOKENS,
-    scheduler::{Request, Scheduler, SequenceId, Settings},
-    shards::Shards,
-};
+use crate::driver::Driver;
+use crate::job::Bounds;
+use crate::link::{Command, FailureCause, Link};
+use crate::options::MAX_DRAFT_TOKENS;
+use crate::scheduler::{Request, Scheduler, SequenceId, Settings};
+use crate::shards::Shards;
+use crate::{EngineOptions, Failure, Generation, Job, Rejection, generation};
 
 /// A backstop behind the router's own limit on requests.
 const MOST_OPEN_GENERATIONS: usize = 1 << 14;

@@ -1,25 +1,18 @@
 //! The stream of events that one choice produces.
 
-use std::{
-    pin::Pin,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicUsize, Ordering},
-    },
-    task::{Context, Poll, ready},
-    time::Instant,
-};
+use std::pin::Pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
 use futures_util::Stream;
-
 use tokio::sync::mpsc;
 
-use crate::{
-    Event, Failure, Timings,
-    link::{Command, Link},
-    scheduler::SequenceId,
-    sender::{Delivery, EventSender, MOST_UNREAD},
-};
+use crate::link::{Command, Link};
+use crate::scheduler::SequenceId;
+use crate::sender::{Delivery, EventSender, MOST_UNREAD};
+use crate::{Event, Failure, Timings};
 
 /// One choice's events. It is paused while nobody reads it, and cancelled when dropped.
 pub struct Generation {

@@ -2,11 +2,9 @@
 
 use tokio::sync::{mpsc, watch};
 
-use crate::{
-    Choice,
-    scheduler::{Request, SequenceId},
-    sender::EventSender,
-};
+use crate::Choice;
+use crate::scheduler::{Request, SequenceId};
+use crate::sender::EventSender;
 
 /// There are at most a few of these in flight for each open generation.
 pub enum Command {

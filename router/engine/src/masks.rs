@@ -1,14 +1,13 @@
 //! Keeps the constraints, and computes their masks on other threads while a forward pass runs.
 
-use std::{
-    collections::HashMap,
-    panic::{AssertUnwindSafe, catch_unwind},
-};
+use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use futures_util::future::try_join_all;
 use tengen_proto::{Mask, Sample};
 
-use crate::{Constraint, scheduler::SequenceId};
+use crate::Constraint;
+use crate::scheduler::SequenceId;
 
 /// A mask takes far less than a pass, so a few are not worth another thread.
 const MASKS_FOR_ONE_THREAD: usize = 16;

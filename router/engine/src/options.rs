@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use clap::{ArgAction, Args, builder::BoolishValueParser, value_parser};
+use clap::builder::BoolishValueParser;
+use clap::{ArgAction, Args, value_parser};
 
 /// The longest draft that `--speculate` may ask for.
 pub const MAX_DRAFT_TOKENS: i64 = 32;

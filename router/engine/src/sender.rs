@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use tokio::sync::mpsc;
 
-use crate::{Event, Timings, scheduler::Update};
+use crate::scheduler::Update;
+use crate::{Event, Timings};
 
 /// A choice with this many unread events is paused until half of them have been read.
 pub const MOST_UNREAD: usize = 256;

@@ -1,30 +1,22 @@
 //! Downloads pictures, connecting only to the addresses that are permitted.
 
-use std::{
-    error::Error,
-    iter,
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
-};
+use std::error::Error;
+use std::iter;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use reqwest::{
-    Client, Response,
-    dns::{Addrs, Name, Resolve, Resolving},
-    header::{ACCEPT, LOCATION},
-    redirect::Policy,
-};
-use tokio::{
-    sync::OnceCell,
-    time::{Instant, timeout_at},
-};
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use reqwest::header::{ACCEPT, LOCATION};
+use reqwest::redirect::Policy;
+use reqwest::{Client, Response};
+use tokio::sync::OnceCell;
+use tokio::time::{Instant, timeout_at};
 use url::{Host, Url};
 
-use crate::{
-    AllowedHost, ImageError, ImageOptions, address,
-    memory::{Counted, Memory},
-    source::web_url,
-};
+use crate::memory::{Counted, Memory};
+use crate::source::web_url;
+use crate::{AllowedHost, ImageError, ImageOptions, address};
 
 const MAX_REDIRECTS: usize = 10;
 

@@ -1,24 +1,21 @@
 //! Takes the pictures of a request through every stage, off the async threads and within the limits.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
+use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::{TryStreamExt, stream::FuturesUnordered};
+use futures_util::TryStreamExt;
+use futures_util::stream::FuturesUnordered;
 use tengen_model::ModelFolder;
 use tengen_proto::ImageChunk;
-use tokio::{
-    sync::{Mutex, Semaphore},
-    time::Instant,
-};
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::Instant;
 
-use crate::{
-    Detail, ImageError, ImageFailure, ImageOptions, SetupError, decode,
-    fetch::Fetcher,
-    memory::{FileKey, Memory},
-    processor::PreparedImage,
-    processor::Processor,
-    source::Source,
-};
+use crate::fetch::Fetcher;
+use crate::memory::{FileKey, Memory};
+use crate::processor::{PreparedImage, Processor};
+use crate::source::Source;
+use crate::{Detail, ImageError, ImageFailure, ImageOptions, SetupError, decode};
 
 /// The bound on downloads and tiles over all requests, unless the flags let one request have more tiles.
 const MEMORY_BYTES: usize = 1 << 30;

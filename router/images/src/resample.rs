@@ -3,7 +3,8 @@
 //! Models were trained and measured on Pillow's output, and another resizer moves their logprobs.
 //! So the weights have its 22 fractional bits, and the picture is rounded to 8 bits between passes.
 
-use std::{borrow::Cow, f64::consts::PI};
+use std::borrow::Cow;
+use std::f64::consts::PI;
 
 use image::RgbImage;
 use serde::Deserialize;

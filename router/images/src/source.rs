@@ -2,10 +2,9 @@
 
 use std::borrow::Cow;
 
-use base64::{
-    Engine, alphabet,
-    engine::{GeneralPurpose, general_purpose::NO_PAD},
-};
+use base64::engine::GeneralPurpose;
+use base64::engine::general_purpose::NO_PAD;
+use base64::{Engine, alphabet};
 use percent_encoding::percent_decode_str;
 use url::Url;
 
@@ -82,7 +81,8 @@ fn base64(text: &[u8]) -> Result<Vec<u8>, ImageError> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
 

@@ -17,9 +17,8 @@ mod tests;
 mod text;
 mod value;
 
-use jiff::civil::DateTime;
-
 pub use chars::is_space;
+use jiff::civil::DateTime;
 use syntax::ast::Name;
 pub use text::{Origin, Span, Text};
 pub use value::Value;

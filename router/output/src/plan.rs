@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use serde_json::{Value, json};
+use tengen_prompt::formats::{CALL_FORMATS, CallBody, REASONING_FORMATS};
+use tengen_prompt::{CallPlan, ChatPlan, Function};
 use tokenizers::Tokenizer;
 
 use crate::calls::{CallReader, CallRules, ValueEncoding};
@@ -11,8 +13,6 @@ use crate::grammar::{Compiler, Grammar, Schema};
 use crate::reasoning::{Splitter, Thinking};
 use crate::stops::Stops;
 use crate::{Detokenizer, Error, Format, Matcher, Parser, Vocabulary};
-use tengen_prompt::formats::{CALL_FORMATS, CallBody, REASONING_FORMATS};
-use tengen_prompt::{CallPlan, ChatPlan, Function};
 
 /// Enough of a prompt's last tokens to hold a tag of reasoning that is spelled out in bytes.
 const TAIL_TOKENS: usize = 16;

@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
+use tengen_jinja::{Origin, Text};
+
 use crate::turns::{Annotated, Part, Piece, PieceKind, Turn};
 use crate::{Conversation, Error, Role};
-use tengen_jinja::{Origin, Text};
 
 /// The pieces of which no byte is in `rendered`.
 pub(crate) fn missing_pieces(annotated: &Annotated, rendered: &Text) -> Vec<u32> {

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use tengen_jinja::{Origin, Text};
 use tengen_model::ModelFolder;
 use tokenizers::Tokenizer;
 
@@ -13,7 +14,6 @@ use crate::tokens::{Controls, Encoder};
 use crate::{
     Chunk, Content, Conversation, Error, LoadError, PromptOptions, Renderer, Role, VisionSupport, truncate,
 };
-use tengen_jinja::{Origin, Text};
 
 pub struct Prompter {
     renderer: Renderer,

@@ -6,20 +6,19 @@ use std::sync::Arc;
 
 use jiff::civil::DateTime;
 use serde_json::{Map, Value};
+use tengen_jinja::Text;
 use tengen_model::{ChatTemplates, ModelFolder, TemplateSource};
 
+use crate::context::Context;
 use crate::formats::REASONING_FORMATS;
 use crate::layout::Layout;
+use crate::template::Template;
 use crate::tools::{ChatPlan, ProbedTemplate, ToolProbes, ToolSettings, ToolSupport};
 use crate::turns::{Annotated, Turn};
-
-use crate::context::Context;
-use crate::template::Template;
 use crate::{
     Content, Conversation, Error, LoadError, MergeMessages, PromptOptions, Role, SystemPlacement, audit,
     markdown, tools,
 };
-use tengen_jinja::Text;
 
 /// Stands for an image when there is no model to say what does.
 const USUAL_IMAGE_MARKER: &str = "<image>";

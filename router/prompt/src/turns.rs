@@ -1,9 +1,9 @@
 //! A conversation on its way to a template, with the origin marked on all its text.
 
 use serde_json::{Map, Value};
+use tengen_jinja::{Origin, Text};
 
 use crate::{Chunk, Content, Conversation, Message, Role, ToolCall};
-use tengen_jinja::{Origin, Text};
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Turn<'a> {

@@ -4,8 +4,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use tengen_output::Format;
-use tengen_prompt::{Conversation, LayoutPolicy, Message, Role};
-use tengen_prompt::{ToolChoice, ToolSettings};
+use tengen_prompt::{Conversation, LayoutPolicy, Message, Role, ToolChoice, ToolSettings};
 use tengen_proto::Logprobs;
 use utoipa::ToSchema;
 

@@ -2,8 +2,9 @@
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use tengen_prompt::{ChatMessage, Chunk, Content, Conversation, messages_from_json};
-use tengen_prompt::{ToolChoice, ToolSettings};
+use tengen_prompt::{
+    ChatMessage, Chunk, Content, Conversation, ToolChoice, ToolSettings, messages_from_json,
+};
 use tengen_proto::Logprobs;
 use utoipa::ToSchema;
 

@@ -1,7 +1,6 @@
 //! Turns an input into a prompt: tools are planned, images fetched, the template run, the text tokenized.
 
 use tengen_images::{ImageError, ImageRequest, PreparedImage};
-
 use tengen_prompt::{ChatPlan, Content, Detail, Image, Limit, Prompt, Renderer};
 
 use super::request::{MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOOLS};

@@ -3,8 +3,7 @@
 use std::fmt::Display;
 
 use tengen_output::Format;
-use tengen_prompt::ToolSettings;
-use tengen_prompt::{Content, Conversation};
+use tengen_prompt::{Content, Conversation, ToolSettings};
 use tengen_proto::{Logprobs, Sampling};
 
 use crate::error::{Error, Kind};

@@ -7,7 +7,8 @@ use axum::http::{HeaderMap, HeaderValue, Method, header};
 use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer, ExposeHeaders};
 
-use super::{ServerOptions, options::ApiKey};
+use super::ServerOptions;
+use super::options::ApiKey;
 use crate::dialect::KeyScheme;
 use crate::error::{Error, Kind};
 

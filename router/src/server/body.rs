@@ -1,13 +1,12 @@
 //! Reads request bodies, within bounds on each one's size and pace and on the memory of all.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use futures_util::StreamExt;
-use tokio::{
-    sync::{Mutex, MutexGuard, Semaphore, SemaphorePermit},
-    time::{Instant, timeout, timeout_at},
-};
+use tokio::sync::{Mutex, MutexGuard, Semaphore, SemaphorePermit};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::ServerOptions;
 use crate::error::{Error, Kind};

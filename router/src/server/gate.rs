@@ -1,38 +1,31 @@
 //! The way in: answers the probes itself, and takes every other request through the guards.
 
-use std::{
-    panic::AssertUnwindSafe,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use axum::{
-    Json, Router,
-    body::{Body, HttpBody},
-    extract::{Request, State},
-    http::{HeaderValue, Method, StatusCode, header, request::Parts},
-    response::{IntoResponse, Response},
-};
+use axum::body::{Body, HttpBody};
+use axum::extract::{Request, State};
+use axum::http::request::Parts;
+use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router};
 use futures_util::FutureExt;
 use serde_json::json;
 use tengen_engine::Engine;
-use tokio::{
-    sync::{Semaphore, watch},
-    task::yield_now,
-    time::timeout,
-};
+use tokio::sync::{Semaphore, watch};
+use tokio::task::yield_now;
+use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
-use super::{
-    Application, ServerOptions,
-    access::Access,
-    body::{self, Bodies},
-    connections::OverLimit,
-    metrics::Metrics,
-    record::OpenRequest,
-    traces::Traces,
-};
+use super::access::Access;
+use super::body::{self, Bodies};
+use super::connections::OverLimit;
+use super::metrics::Metrics;
+use super::record::OpenRequest;
+use super::traces::Traces;
+use super::{Application, ServerOptions};
 use crate::dialect::Dialects;
 use crate::error::{Error, Kind};
 

@@ -1,9 +1,7 @@
 //! Turns a host name and a port into listening sockets.
 
-use std::{
-    io::{self, ErrorKind},
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs},
-};
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 
 use anyhow::{Context, anyhow};
 use socket2::{Domain, Socket, Type};

@@ -10,29 +10,21 @@ mod options;
 mod record;
 mod traces;
 
-use std::{
-    io,
-    time::{Duration, Instant},
-};
+use std::io;
+use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use axum::Router;
 use tengen_engine::Engine;
-use tokio::{
-    net::TcpListener,
-    signal::unix::{Signal, SignalKind, signal},
-    time::{sleep, timeout},
-};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::{sleep, timeout};
 
-use self::{
-    connections::Connections,
-    gate::{Gate, Phase},
-};
-pub use self::{
-    listen::listen,
-    options::ServerOptions,
-    record::{Generated, RequestRecord},
-};
+use self::connections::Connections;
+use self::gate::{Gate, Phase};
+pub use self::listen::listen;
+pub use self::options::ServerOptions;
+pub use self::record::{Generated, RequestRecord};
 use crate::dialect::Dialects;
 pub use crate::serve;
 

@@ -1,6 +1,9 @@
 //! The flags of the HTTP server.
 
-use std::{convert::Infallible, fmt, num::NonZeroUsize, time::Duration};
+use std::convert::Infallible;
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::time::Duration;
 
 use axum::http::HeaderValue;
 

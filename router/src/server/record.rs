@@ -1,23 +1,17 @@
 //! Gives each request an id, and one log line and one span when its response has ended.
 
-use std::{
-    pin::Pin,
-    sync::{Arc, Mutex, PoisonError},
-    task::{Context, Poll, ready},
-    time::Instant,
-};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
-use axum::{
-    body::{Body, Bytes, HttpBody},
-    extract::Request,
-    http::{HeaderName, HeaderValue, Method},
-    response::Response,
-};
+use axum::body::{Body, Bytes, HttpBody};
+use axum::extract::Request;
+use axum::http::{HeaderName, HeaderValue, Method};
+use axum::response::Response;
 use hyper::body::{Frame, SizeHint};
-use opentelemetry::{
-    KeyValue,
-    trace::{Span as _, Status},
-};
+use opentelemetry::KeyValue;
+use opentelemetry::trace::{Span as _, Status};
 use opentelemetry_sdk::trace::Span;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 

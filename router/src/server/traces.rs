@@ -1,20 +1,17 @@
 //! Sends a span for each request to an OpenTelemetry collector.
 
-use std::{collections::HashMap, time::Duration};
+use std::collections::HashMap;
+use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
 use axum::http::HeaderMap;
-use opentelemetry::{
-    Context,
-    propagation::TextMapPropagator,
-    trace::{SpanBuilder, SpanKind, TracerProvider},
-};
+use opentelemetry::Context;
+use opentelemetry::propagation::TextMapPropagator;
+use opentelemetry::trace::{SpanBuilder, SpanKind, TracerProvider};
 use opentelemetry_otlp::{SpanExporter, WithExportConfig};
-use opentelemetry_sdk::{
-    Resource,
-    propagation::TraceContextPropagator,
-    trace::{SdkTracer, SdkTracerProvider, Span},
-};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, Span};
 
 use super::ServerOptions;
 

@@ -3,7 +3,9 @@
 //! `cargo bench -p tengen-kernels -- WORD...` runs the lines whose names hold every word.
 //! The word `avx512`, `avx2` or `portable` picks the instruction set.
 
-use std::{env, hint::black_box, thread, time::Instant};
+use std::hint::black_box;
+use std::time::Instant;
+use std::{env, thread};
 
 use tengen_kernels::{
     Attention, BLOCK_TOKENS, Element, Isa, Kernels, KvCache, PackedMatrix, Quantization, Rotary, Rows,

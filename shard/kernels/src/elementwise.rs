@@ -2,10 +2,8 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use crate::{
-    Kernels,
-    simd::{Simd, math, with_simd},
-};
+use crate::Kernels;
+use crate::simd::{Simd, math, with_simd};
 
 /// `activate` has no rows, so it cuts its input into pieces of this size.
 const PIECE: usize = 1024;

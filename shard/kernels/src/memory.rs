@@ -1,12 +1,8 @@
 //! Memory for weights and KV blocks: zeroed, on huge pages, and resident only once touched.
 
-use std::{
-    slice,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering},
-    },
-};
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
 

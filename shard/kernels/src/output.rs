@@ -1,6 +1,8 @@
 //! Lets the tasks of one job write to different parts of one buffer.
 
-use std::{marker::PhantomData, ops::Range, slice};
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::slice;
 
 use crate::pool::Pool;
 

@@ -4,19 +4,14 @@
 //! theirs. Rounds alternate between two buffers, so one wait is enough: a rank that has posted
 //! round n + 1 has finished reading round n, whose buffer round n + 2 reuses.
 
-use std::{
-    hint,
-    sync::atomic::Ordering::SeqCst,
-    thread,
-    time::{Duration, Instant},
-};
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+use std::{hint, thread};
 
 use anyhow::{Result, bail, ensure};
 
-use super::{
-    segment::{BUFFER_VALUES, Segment, SegmentId},
-    system,
-};
+use super::segment::{BUFFER_VALUES, Segment, SegmentId};
+use super::system;
 
 /// Covers the usual lag between ranks within a layer. Waking a sleeper takes tens of microseconds.
 const SPIN: Duration = Duration::from_micros(300);

@@ -12,12 +12,14 @@ mod system;
 #[cfg(test)]
 mod tests;
 
-use std::{cell::OnceCell, time::Duration};
+use std::cell::OnceCell;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 
-use self::{exchange::Exchange, segment::Segment};
+use self::exchange::Exchange;
+use self::segment::Segment;
 
 /// One rank's end of the group. Every rank must make the same calls in the same order.
 ///

@@ -1,13 +1,15 @@
 //! Sums tensors across GPUs with NCCL, on candle's own stream.
 
-use std::{cell::OnceCell, ffi::c_char};
+use std::cell::OnceCell;
+use std::ffi::c_char;
 
 use anyhow::{Context, Result, anyhow, bail};
-use candle_core::{CudaDevice, CudaStorage, DType, Storage, Tensor, cuda_backend::CudaDType, op::BackpropOp};
-use cudarc::{
-    driver::DeviceRepr,
-    nccl::{Comm, Id, NcclType, ReduceOp, result::NcclError},
-};
+use candle_core::cuda_backend::CudaDType;
+use candle_core::op::BackpropOp;
+use candle_core::{CudaDevice, CudaStorage, DType, Storage, Tensor};
+use cudarc::driver::DeviceRepr;
+use cudarc::nccl::result::NcclError;
+use cudarc::nccl::{Comm, Id, NcclType, ReduceOp};
 use half::{bf16, f16};
 
 const ID_BYTES: usize = 128;

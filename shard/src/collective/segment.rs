@@ -4,14 +4,11 @@
 //! system, so it goes away with the last rank, however that ends. Each rank locks one byte of it,
 //! and the kernel drops that lock when the rank dies.
 
-use std::{
-    fs::{self, File},
-    hash::{BuildHasher, RandomState},
-    io,
-    os::fd::AsRawFd,
-    process, slice,
-    sync::atomic::{AtomicU32, AtomicU64, Ordering},
-};
+use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::{io, process, slice};
 
 use anyhow::{Context, Result, ensure};
 use memmap2::MmapRaw;

@@ -1,6 +1,11 @@
 //! The system calls behind shared memory. Only Linux has them all; elsewhere one shard still runs.
 
-use std::{ffi::CStr, fs::File, io, os::fd::AsRawFd, sync::atomic::AtomicU32, time::Duration};
+use std::ffi::CStr;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
 
 /// A file in memory, with no name in any file system.
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]

@@ -1,10 +1,12 @@
 //! Ranks as threads, each with its own descriptor and mapping, as processes have.
 
-use std::{thread, time::Duration};
+use std::thread;
+use std::time::Duration;
 
 use candle_core::{Device, Tensor};
 
-use super::{Collective, segment::BUFFER_VALUES};
+use super::Collective;
+use super::segment::BUFFER_VALUES;
 
 const PATIENT: Duration = Duration::from_secs(60);
 const BRIEF: Duration = Duration::from_millis(20);

@@ -3,7 +3,8 @@
 use std::num::NonZeroU32;
 
 use anyhow::{Result, anyhow};
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::family::{COMMON_FIELDS, Family};

@@ -10,16 +10,13 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
 use serde_json::{Map, Value};
 
-pub use self::{
-    family::Norms,
-    fields::{Size, typed},
-    rope::{Rope, RopeScaling},
-};
-use self::{
-    family::{FAMILIES, WRAPPERS},
-    fields::{Fields, LayerType},
-};
-use crate::{device::Precision, ops::Activation};
+pub use self::family::Norms;
+use self::family::{FAMILIES, WRAPPERS};
+use self::fields::{Fields, LayerType};
+pub use self::fields::{Size, typed};
+pub use self::rope::{Rope, RopeScaling};
+use crate::device::Precision;
+use crate::ops::Activation;
 
 /// Fields that change the arithmetic unless they are absent, null or the value given.
 const UNIMPLEMENTED: [(&str, Value); 7] = [

@@ -6,10 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{
-    family::Family,
-    fields::{Fields, LayerType, Size, typed},
-};
+use super::family::Family;
+use super::fields::{Fields, LayerType, Size, typed};
 use crate::options::{RopeType, ShardOptions};
 
 pub const ROPE_TYPES: &str = "default, linear, llama3, yarn, longrope";

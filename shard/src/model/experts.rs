@@ -4,10 +4,8 @@ use anyhow::Result;
 use candle_core::{DType, Tensor};
 
 use super::Mlp;
-use crate::{
-    config::Routing,
-    ops::{Activation, Linear, Ops},
-};
+use crate::config::Routing;
+use crate::ops::{Activation, Linear, Ops};
 
 /// Every rank has a slice of every expert, and the whole router.
 pub struct Experts {

@@ -6,13 +6,11 @@ use anyhow::{Context, Result};
 use candle_core::Tensor;
 
 use super::{Decoder, Experts, FeedForward, Layer, Mlp, Norms};
-use crate::{
-    config::{self, Config, LayerConfig, Routing},
-    elements,
-    ops::{Linear, QkNorm, Quantization},
-    split::{Heads, Split},
-    weights::{Checkpoint, Loader, Slice},
-};
+use crate::config::{self, Config, LayerConfig, Routing};
+use crate::elements;
+use crate::ops::{Linear, QkNorm, Quantization};
+use crate::split::{Heads, Split};
+use crate::weights::{Checkpoint, Loader, Slice};
 
 /// Where checkpoints keep the decoder: alone, or beside a vision tower in an older or a newer layout.
 const PREFIXES: [&str; 6] =

@@ -9,12 +9,10 @@ use anyhow::Result;
 use candle_core::Tensor;
 
 use self::experts::Experts;
-use crate::{
-    collective::Collective,
-    config::{Config, Rope},
-    ops::{Activation, Attention, KvCache, KvShape, Linear, Ops, QkNorm, Rotary, Sequence},
-    split::Heads,
-};
+use crate::collective::Collective;
+use crate::config::{Config, Rope};
+use crate::ops::{Activation, Attention, KvCache, KvShape, Linear, Ops, QkNorm, Rotary, Sequence};
+use crate::split::Heads;
 
 /// One rank's part of the decoder.
 pub struct Decoder {

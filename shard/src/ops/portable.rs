@@ -1,19 +1,17 @@
 //! The operations in candle's own terms. GPUs run these, and CPUs can.
 
-use std::{
-    sync::atomic::{AtomicUsize, Ordering},
-    thread,
-};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
 
 use anyhow::{Result, ensure};
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::{ops, rotary_emb};
 use tengen_proto::BlockId;
 
+use super::paged::{PagedStep, Pages};
 use super::{
     Activation, Attention, CHEAP_TOKENS_ON_CPU, Capabilities, KvCache, KvShape, Linear, Ops, Pass,
     Quantization, Rotary, Rows, Sequence,
-    paged::{PagedStep, Pages},
 };
 use crate::elements;
 

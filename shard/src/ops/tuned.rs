@@ -7,9 +7,10 @@ use candle_core::{D, DType, Device, Tensor};
 use tengen_kernels::{self as kernels, Isa, Kernels, PackedMatrix};
 use tengen_proto::BlockId;
 
+use super::host::read;
 use super::{
     Activation, Attention, CHEAP_TOKENS_ON_CPU, Capabilities, KvCache, KvShape, Linear, Ops, Pass,
-    Quantization, Rows, Sequence, host::read,
+    Quantization, Rows, Sequence,
 };
 
 pub struct Tuned(Rc<Kernels>);

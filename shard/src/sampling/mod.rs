@@ -12,7 +12,8 @@ use std::borrow::Cow;
 use tengen_kernels::logits as vocabulary;
 use tengen_proto::{Admission, Logprobs, Sampling, Token};
 
-use self::{distribution::Distribution, penalties::Penalties};
+use self::distribution::Distribution;
+use self::penalties::Penalties;
 
 pub struct Sampler {
     settings: Sampling,

@@ -1,6 +1,7 @@
 //! Counts the tokens of a sequence, and lowers the logits of those that it has seen.
 
-use std::collections::{HashMap, VecDeque, hash_map::Entry};
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
 
 use tengen_proto::{Admission, Sampling};
 

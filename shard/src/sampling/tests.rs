@@ -1,6 +1,7 @@
 //! The sampler against plain, sorted forms of its filters.
 
-use rand::{RngExt, SeedableRng, rngs::StdRng};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
 use tengen_proto::LogitBias;
 
 use super::*;

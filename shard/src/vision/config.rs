@@ -4,10 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::{
-    config::{Size, activation, typed},
-    ops::Activation,
-};
+use crate::config::{Size, activation, typed};
+use crate::ops::Activation;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct VisionConfig {

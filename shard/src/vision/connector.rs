@@ -4,11 +4,12 @@ use anyhow::Result;
 use candle_core::Tensor;
 use tengen_proto::{FeatureLayout, ImageChunk};
 
-use super::{
-    config::{ConnectorConfig, VisionConfig},
-    layers::{Block, Norm, Widths},
-};
-use crate::{model::Compute, ops::Linear, split::Split, weights::Loader};
+use super::config::{ConnectorConfig, VisionConfig};
+use super::layers::{Block, Norm, Widths};
+use crate::model::Compute;
+use crate::ops::Linear;
+use crate::split::Split;
+use crate::weights::Loader;
 
 /// Attention grows with the square of a tile's patches, so a chunk may not name just any size.
 const MOST_PATCHES_A_SIDE: usize = 128;

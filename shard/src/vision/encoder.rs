@@ -4,16 +4,12 @@ use anyhow::{Context, Result};
 use candle_core::Tensor;
 use tengen_proto::ImageChunk;
 
-use super::{
-    config::{Tower, VisionConfig},
-    layers::{Block, Norm, Widths},
-};
-use crate::{
-    model::Compute,
-    ops::{Linear, Ops},
-    split::Split,
-    weights::Loader,
-};
+use super::config::{Tower, VisionConfig};
+use super::layers::{Block, Norm, Widths};
+use crate::model::Compute;
+use crate::ops::{Linear, Ops};
+use crate::split::Split;
+use crate::weights::Loader;
 
 /// Where checkpoints keep the encoder: Idefics3's, then LLaVA-NeXT's from the oldest layout to the newest.
 const PREFIXES: [&str; 5] = [

@@ -6,12 +6,10 @@ use anyhow::Result;
 use candle_core::Tensor;
 
 use super::config::VisionConfig;
-use crate::{
-    model::Compute,
-    ops::{Activation, Linear, Ops, Quantization},
-    split::Split,
-    weights::Loader,
-};
+use crate::model::Compute;
+use crate::ops::{Activation, Linear, Ops, Quantization};
+use crate::split::Split;
+use crate::weights::Loader;
 
 const WHOLE: Split = Split { rank: 0, world_size: 1 };
 

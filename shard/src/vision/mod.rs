@@ -17,8 +17,11 @@ use candle_core::Tensor;
 use tengen_proto::{Encode, Encoded, ImageChunk, ImageSlotId, ImageSpan};
 
 pub use self::config::VisionConfig;
-use self::{connector::Connector, encoder::Encoder};
-use crate::{model::Compute, split::Split, weights::Loader};
+use self::connector::Connector;
+use self::encoder::Encoder;
+use crate::model::Compute;
+use crate::split::Split;
+use crate::weights::Loader;
 
 pub struct Vision {
     model: Model,

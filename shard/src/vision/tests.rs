@@ -5,7 +5,9 @@ use std::path::Path;
 use candle_core::Device;
 
 use super::*;
-use crate::{collective::Collective, ops::tuned::Tuned, weights::Checkpoint};
+use crate::collective::Collective;
+use crate::ops::tuned::Tuned;
+use crate::weights::Checkpoint;
 
 const HIDDEN: usize = 64;
 

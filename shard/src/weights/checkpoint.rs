@@ -1,17 +1,15 @@
 //! Finds tensors in safetensors files, from their headers alone.
 
-use std::{
-    cell::Cell,
-    collections::HashMap,
-    fs::File,
-    io::Read,
-    path::{Path, PathBuf},
-    rc::Rc,
-};
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use safetensors::{Dtype, tensor::Metadata};
-
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
 use tengen_kernels::Element;
 
 use super::Slice;

@@ -4,7 +4,8 @@
 
 mod checkpoint;
 
-use std::{fs::File, ops::Range};
+use std::fs::File;
+use std::ops::Range;
 
 use anyhow::{Context, Result};
 use candle_core::Tensor;

@@ -1,23 +1,19 @@
 //! Runs one `Forward`: the pass, then the scores and samples that its rows ask for.
 
-use std::{
-    collections::HashMap,
-    sync::{Mutex, MutexGuard, PoisonError},
-    time::Instant,
-};
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
-use tengen_proto::{
-    BlockId, Forward, Mask, Row, RowOutput, Sampled, SlotId, StepRequest, Token, step_request::Work,
-};
+use tengen_proto::step_request::Work;
+use tengen_proto::{BlockId, Forward, Mask, Row, RowOutput, Sampled, SlotId, StepRequest, Token};
 
-use super::{Fault, Next, Session, TEXT_ONLY, Worker, validate::blocks_of};
-use crate::{
-    model::Batch,
-    ops::{Sequence, host},
-    sampling::Sampler,
-};
+use super::validate::blocks_of;
+use super::{Fault, Next, Session, TEXT_ONLY, Worker};
+use crate::model::Batch;
+use crate::ops::{Sequence, host};
+use crate::sampling::Sampler;
 
 /// Prompts are scored this many logits at a time.
 const SCORED_LOGITS: usize = 1 << 22;

@@ -3,36 +3,36 @@
 mod forward;
 mod validate;
 
-use std::{
-    collections::HashMap,
-    sync::Mutex,
-    time::{Duration, Instant},
-};
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use candle_core::DType;
 use tengen_kernels::Element;
 use tengen_model::ModelFolder;
+use tengen_proto::step_request::Work;
+use tengen_proto::step_response::Done;
 use tengen_proto::{
     BLOCK_TOKENS, Encode, Encoded, InfoResponse, SlotId, StepRequest, StepResponse, WarmupRequest,
-    WarmupResponse, step_request::Work, step_response::Done,
+    WarmupResponse,
 };
 
 use self::validate::Limits;
-use crate::{
-    collective::Collective,
-    config::{Config, supported},
-    device::Precision,
-    memory::{Bytes, Memory},
-    model::{Batch, Compute, Decoder},
-    ops::{Capabilities, KvCache, KvShape, Ops, Quantization, Sequence, portable::Portable, tuned::Tuned},
-    options::{Quantize, ShardArgs, ShardOptions},
-    sampling::Sampler,
-    sizing::{self, KvMemory},
-    split::Split,
-    vision::{Vision, VisionConfig},
-    weights::{Checkpoint, Loader},
-};
+use crate::collective::Collective;
+use crate::config::{Config, supported};
+use crate::device::Precision;
+use crate::memory::{Bytes, Memory};
+use crate::model::{Batch, Compute, Decoder};
+use crate::ops::portable::Portable;
+use crate::ops::tuned::Tuned;
+use crate::ops::{Capabilities, KvCache, KvShape, Ops, Quantization, Sequence};
+use crate::options::{Quantize, ShardArgs, ShardOptions};
+use crate::sampling::Sampler;
+use crate::sizing::{self, KvMemory};
+use crate::split::Split;
+use crate::vision::{Vision, VisionConfig};
+use crate::weights::{Checkpoint, Loader};
 
 /// The router calls `Warmup` once all ranks have loaded, so they join within moments.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(30);

@@ -5,7 +5,9 @@ use std::collections::HashSet;
 use anyhow::{Context, Result, anyhow, ensure};
 use tengen_proto::{BLOCK_TOKENS, Forward, Row, SlotId, WarmupRequest};
 
-use crate::{config::Config, sampling::Sampler, sizing};
+use crate::config::Config;
+use crate::sampling::Sampler;
+use crate::sizing;
 
 /// What the model and `Warmup` allow.
 pub struct Limits {

@@ -2,11 +2,9 @@
 
 use tengen_proto::{BLOCK_TOKENS, BlockCopy};
 
-use super::{
-    Scheduler,
-    sequence::Sequence,
-    state::{State, Tail},
-};
+use super::Scheduler;
+use super::sequence::Sequence;
+use super::state::{State, Tail};
 
 /// How many younger sequences may be admitted while the head of the queue does not fit.
 pub const MOST_PASSES: u32 = 8;

@@ -1,13 +1,12 @@
 //! Takes in the answer to a forward pass.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 use tengen_proto::{BLOCK_TOKENS, Forward, Row, RowOutput, Token};
 
-use super::{
-    Scheduler, SequenceId, Update,
-    state::{State, Tail},
-};
+use super::state::{State, Tail};
+use super::{Scheduler, SequenceId, Update};
 use crate::{Event, Finish};
 
 impl Scheduler {

@@ -1,15 +1,14 @@
 //! Plans and commits the encoding of images, a few pieces at a time.
 
-use std::{collections::HashSet, time::Duration};
+use std::collections::HashSet;
+use std::time::Duration;
 
 use tengen_proto::{Encode, Encoded};
 
-use super::{
-    Plan, Scheduler, Update,
-    costs::Target,
-    images::ImageHash,
-    sequence::{FeatureRun, Sequence},
-};
+use super::costs::Target;
+use super::images::ImageHash;
+use super::sequence::{FeatureRun, Sequence};
+use super::{Plan, Scheduler, Update};
 
 impl Scheduler {
     /// Works on an image that a sequence has reached. One that the KV cache covers is never reached.

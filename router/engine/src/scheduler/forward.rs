@@ -1,15 +1,14 @@
 //! Spends one step's budget: on streams, then on prompts, and on drafts if there are none.
 
-use std::{collections::HashSet, mem};
+use std::collections::HashSet;
+use std::mem;
 
 use tengen_proto::{BlockCopy, Forward, ImageSpan, Row, SlotId};
 
-use super::{
-    Plan, Scheduler, Update,
-    costs::{Budget, Target},
-    sequence::Sequence,
-    state::State,
-};
+use super::costs::{Budget, Target};
+use super::sequence::Sequence;
+use super::state::State;
+use super::{Plan, Scheduler, Update};
 
 /// The oldest prompt gets the budget divided by this, and the shortest prompts get the rest.
 const OLDEST_SHARE: usize = 4;

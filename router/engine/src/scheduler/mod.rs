@@ -16,18 +16,17 @@ mod state;
 #[cfg(test)]
 mod tests;
 
-use std::{mem, sync::Arc};
+use std::mem;
+use std::sync::Arc;
 
 use tengen_proto::{Encode, Forward, Sampling, SlotId};
 
+use self::blocks::{BlockPool, BlockUsage};
+use self::costs::StepCosts;
+use self::images::{ImageHash, ImagePool};
+use self::sequence::Sequence;
 pub use self::sequence::{Request, SequenceId};
-use self::{
-    blocks::{BlockPool, BlockUsage},
-    costs::StepCosts,
-    images::{ImageHash, ImagePool},
-    sequence::Sequence,
-    state::{State, Tail},
-};
+use self::state::{State, Tail};
 use crate::Event;
 
 #[derive(Clone, Copy, Debug)]

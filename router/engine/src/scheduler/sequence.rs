@@ -1,14 +1,13 @@
 //! One choice's tokens, and how far they have been computed.
 
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
+use std::sync::Arc;
 
 use tengen_proto::{Admission, BLOCK_TOKENS, BlockId, Sampling, Token};
 
-use super::{
-    blocks::{BlockHash, BlockPool},
-    draft::Drafter,
-    state::{State, Tail},
-};
+use super::blocks::{BlockHash, BlockPool};
+use super::draft::Drafter;
+use super::state::{State, Tail};
 use crate::Image;
 
 /// Counts up in order of arrival. The choices of one job have consecutive ids.

@@ -1,11 +1,14 @@
 //! Finds out which rank is at fault, with a health check of each.
 
-use std::{error::Error, time::Duration};
+use std::error::Error;
+use std::time::Duration;
 
 use futures_util::future::{join_all, select_all};
 use tokio::time::sleep;
-use tonic::{Status, transport::Channel};
-use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+use tonic::Status;
+use tonic::transport::Channel;
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_client::HealthClient;
 
 /// How long a rank has to show that it is not the one that holds up the others.
 pub const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_millis(500);

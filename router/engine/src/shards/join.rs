@@ -1,33 +1,23 @@
 //! Waits for the ranks to start, and takes them through `Info` and `Warmup`.
 
-use std::{
-    error::Error,
-    io,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::error::Error;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use hyper_util::rt::TokioIo;
-use tengen_proto::{
-    InfoRequest, InfoResponse, MAX_MESSAGE_BYTES, Socket, StepRequest, WarmupRequest,
-    shard_client::ShardClient,
-};
-use tokio::{
-    net::UnixStream,
-    sync::mpsc,
-    time::{Instant, sleep, sleep_until},
-};
+use tengen_proto::shard_client::ShardClient;
+use tengen_proto::{InfoRequest, InfoResponse, MAX_MESSAGE_BYTES, Socket, StepRequest, WarmupRequest};
+use tokio::net::UnixStream;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::{
-    Response, Status,
-    transport::{Channel, Endpoint},
-};
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Response, Status};
 
-use super::{
-    Rank, Shards,
-    faults::{blame, first_to_hang},
-};
+use super::faults::{blame, first_to_hang};
+use super::{Rank, Shards};
 use crate::EngineOptions;
 
 const SOCKET_POLL: Duration = Duration::from_millis(4);

@@ -6,9 +6,12 @@ mod join;
 use std::time::Duration;
 
 use futures_util::future::{select_all, try_join_all};
-use tengen_proto::{Sample, StepRequest, StepResponse, step_request::Work, step_response::Done};
+use tengen_proto::step_request::Work;
+use tengen_proto::step_response::Done;
+use tengen_proto::{Sample, StepRequest, StepResponse};
 use tokio::sync::mpsc;
-use tonic::{Status, Streaming, transport::Channel};
+use tonic::transport::Channel;
+use tonic::{Status, Streaming};
 
 use self::faults::{HEALTH_CHECK_TIMEOUT, Health, blame, check_all, describe_hang, first_to_hang, wait_out};
 

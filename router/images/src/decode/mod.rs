@@ -6,7 +6,8 @@ mod orientation;
 mod raster;
 mod tiff;
 
-use image::{DynamicImage, ImageFormat, RgbImage, metadata::Orientation};
+use image::metadata::Orientation;
+use image::{DynamicImage, ImageFormat, RgbImage};
 
 use self::colour::Colours;
 use crate::ImageError;

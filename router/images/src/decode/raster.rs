@@ -4,7 +4,8 @@ use std::io::Cursor;
 
 use image::{ColorType, ImageDecoder, ImageFormat, ImageReader, Limits};
 
-use super::{Colours, METADATA_BYTES, Outcome, Stored, colour::narrow, orientation};
+use super::colour::narrow;
+use super::{Colours, METADATA_BYTES, Outcome, Stored, orientation};
 
 fn open(file: &[u8], format: ImageFormat, max_bytes: usize) -> ImageReader<Cursor<&[u8]>> {
     let mut limits = Limits::default();

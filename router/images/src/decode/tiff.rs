@@ -1,15 +1,15 @@
 //! Reads TIFF. It drives the decoder itself, because `image` refuses palettes, grey with alpha and more.
 
-use std::{borrow::Cow, io::Cursor};
+use std::borrow::Cow;
+use std::io::Cursor;
 
 use image::metadata::Orientation;
-use tiff::{
-    ColorType,
-    decoder::{Decoder, DecodingResult, Limits},
-    tags::Tag,
-};
+use tiff::ColorType;
+use tiff::decoder::{Decoder, DecodingResult, Limits};
+use tiff::tags::Tag;
 
-use super::{Colours, Outcome, Stored, colour::narrow};
+use super::colour::narrow;
+use super::{Colours, Outcome, Stored};
 
 const PHOTOMETRIC_GREY: u8 = 1;
 const PHOTOMETRIC_PALETTE: u8 = 3;

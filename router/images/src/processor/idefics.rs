@@ -8,10 +8,8 @@ use image::RgbImage;
 use tengen_model::{FileError, ProcessorFiles};
 use tengen_proto::{FeatureLayout, ImageChunk};
 
-use super::{
-    Tiles,
-    settings::{Size, length},
-};
+use super::Tiles;
+use super::settings::{Size, length};
 use crate::resample::{Filter, resize};
 
 pub const MEAN: [f64; 3] = [0.5; 3];

@@ -8,10 +8,8 @@ use image::{RgbImage, imageops};
 use tengen_model::{FileError, ProcessorFiles};
 use tengen_proto::FeatureLayout;
 
-use super::{
-    Tiles,
-    settings::{Size, length},
-};
+use super::Tiles;
+use super::settings::{Size, length};
 use crate::resample::{Filter, resize};
 
 pub const MEAN: [f64; 3] = [0.48145466, 0.4578275, 0.40821073];

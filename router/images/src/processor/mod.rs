@@ -8,7 +8,8 @@ use image::RgbImage;
 use tengen_model::{FileError, ModelFolder};
 use tengen_proto::{FeatureLayout, ImageChunk};
 
-use self::{idefics::Idefics, llava::Llava};
+use self::idefics::Idefics;
+use self::llava::Llava;
 use crate::Detail;
 
 /// One picture, ready for the prompt and the shards. Clones share the pixels.

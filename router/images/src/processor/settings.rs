@@ -1,6 +1,7 @@
 //! Reads the sizes and the normalization in a processor's settings.
 
-use std::{array, num::NonZeroU16};
+use std::array;
+use std::num::NonZeroU16;
 
 use serde::Deserialize;
 use tengen_model::{FileError, ProcessorFiles};

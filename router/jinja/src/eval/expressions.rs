@@ -4,13 +4,12 @@ use std::rc::Rc;
 
 use super::{Kept, Run};
 use crate::args::Args;
-use crate::budget;
 use crate::filters::{self, predicates};
 use crate::python::{access, methods, operators};
 use crate::syntax::ast::{Applied, Argument, Arguments, Comparison, Expr, Name, Operator};
 use crate::text::Text;
 use crate::value::{Object, Scope};
-use crate::{Result, Value, globals};
+use crate::{Result, Value, budget, globals};
 
 impl Run {
     /// Each case that needs locals has a function of its own, which keeps this frame small for recursive macros.

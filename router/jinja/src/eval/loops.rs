@@ -6,11 +6,10 @@ use std::sync::Arc;
 
 use super::{Flow, Kept, Run, assign};
 use crate::args::Args;
-use crate::budget;
 use crate::syntax::ast::{For, Name};
 use crate::text::Origin;
 use crate::value::{Loop, LoopState, Named, Object, Scope};
-use crate::{Result, Value, fail};
+use crate::{Result, Value, budget, fail};
 
 impl Run {
     pub(super) fn repeat(

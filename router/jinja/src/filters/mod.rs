@@ -8,7 +8,8 @@ mod web;
 mod wrap;
 
 use super::args::Args;
-use super::python::{access, json, markup::escape, percent, strings as str_methods};
+use super::python::markup::escape;
+use super::python::{access, json, percent, strings as str_methods};
 use super::{Result, Value, chars, fail};
 use crate::budget;
 

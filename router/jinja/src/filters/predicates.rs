@@ -1,12 +1,11 @@
 //! Jinja2's tests, the words after `is`.
 
 use crate::args::Args;
-use crate::chars;
 use crate::python::operators::{arithmetic, compare};
 use crate::syntax::ast::{Comparison, Operator};
 use crate::value::Object;
 use crate::value::compare::equal;
-use crate::{Result, Value, fail};
+use crate::{Result, Value, chars, fail};
 
 type Predicate = fn(&Value, Args) -> Result<bool>;
 

@@ -7,14 +7,13 @@ use indexmap::IndexSet;
 
 use super::predicates;
 use crate::args::Args;
-use crate::budget;
 use crate::python::methods::pairs;
 use crate::python::operators::arithmetic;
 use crate::python::{access, strings};
 use crate::syntax::ast::Operator;
 use crate::value::compare::{equal, order, sort_by_key};
 use crate::value::{Key, Object, Sequence};
-use crate::{Result, Value, chars, fail};
+use crate::{Result, Value, budget, chars, fail};
 
 /// Reads an `attribute` argument, such as `"function.name"` or `0`, from each item.
 #[derive(Default)]

@@ -1,13 +1,12 @@
 //! Filters on text that are more than a method of `str`.
 
 use crate::args::Args;
-use crate::budget;
 use crate::chars::{is_space, is_word};
 use crate::python::operators::arithmetic;
 use crate::python::strings::{self, Side};
 use crate::syntax::ast::Operator;
 use crate::text::Text;
-use crate::{Result, Value, fail};
+use crate::{Result, Value, budget, fail};
 
 pub(super) fn center(value: &Value, args: Args) -> Result<Value> {
     let [width] = args.bind(["width"])?;

@@ -3,13 +3,12 @@
 use std::collections::VecDeque;
 
 use crate::args::Args;
-use crate::budget;
 use crate::chars::{is_letter, is_space};
 use crate::python::strings::{join, lines};
 use crate::text::Text;
 use crate::value::Sequence;
 use crate::value::compare::sort_by_key;
-use crate::{Result, Value, fail};
+use crate::{Result, Value, budget, fail};
 
 const PAGE_WIDTH: usize = 80;
 

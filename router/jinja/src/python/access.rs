@@ -1,11 +1,10 @@
 //! Attributes, items and slices. `a.b` tries the attribute first and `a["b"]` the item, and each falls back.
 
 use super::strings;
-use crate::budget;
 use crate::syntax::ast::Name;
 use crate::text::Text;
 use crate::value::{Key, Named, Object, Sequence};
-use crate::{Result, Value, fail};
+use crate::{Result, Value, budget, fail};
 
 pub(crate) fn attribute(subject: &Value, name: &Name) -> Result<Value> {
     if subject.is_undefined() {

@@ -3,9 +3,8 @@
 use super::access;
 use super::spec::{Spec, convert, take_number, take_one_of};
 use super::strings::Method;
-use crate::budget;
 use crate::text::Text;
-use crate::{Result, Value, fail};
+use crate::{Result, Value, budget, fail};
 
 pub(super) fn find(name: &str) -> Option<Method> {
     Some(match name {

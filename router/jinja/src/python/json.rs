@@ -4,13 +4,12 @@ use std::fmt::Write;
 
 use super::operators::arithmetic;
 use crate::args::Args;
-use crate::budget;
 use crate::syntax::ast::Operator;
 use crate::text::Text;
 use crate::value::compare::sort_by_key;
 use crate::value::repr::float_repr;
 use crate::value::{Dict, Sequence};
-use crate::{Result, Value, fail};
+use crate::{Result, Value, budget, fail};
 
 struct Style {
     ensure_ascii: bool,

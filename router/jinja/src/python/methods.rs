@@ -2,10 +2,9 @@
 
 use super::{braces, strings};
 use crate::args::Args;
-use crate::budget;
 use crate::value::compare::{equal, index_of};
 use crate::value::{Dict, Key, Object, Sequence};
-use crate::{Result, Value, fail};
+use crate::{Result, Value, budget, fail};
 
 pub(crate) fn call(subject: &Value, name: &str, args: Args) -> Result<Value> {
     if let (Some(text), Some(method)) = (subject.as_text(), strings::find(name).or(braces::find(name))) {

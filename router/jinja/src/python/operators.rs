@@ -4,12 +4,11 @@ use std::cmp::Ordering;
 
 use super::markup::escape;
 use super::percent;
-use crate::budget;
 use crate::syntax::ast::{Comparison, Operator};
 use crate::text::Text;
 use crate::value::Sequence;
 use crate::value::compare::{contains, equal, is_repeatable, mismatch, order};
-use crate::{Result, Value, fail};
+use crate::{Result, Value, budget, fail};
 
 pub(crate) fn arithmetic(operator: Operator, left: &Value, right: &Value) -> Result<Value> {
     use Operator::{Add, Concatenate, Modulo, Multiply, Subtract};

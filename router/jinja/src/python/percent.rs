@@ -1,10 +1,9 @@
 //! The `%` operator on strings.
 
 use super::spec::{Spec, convert, take_number, take_one_of};
-use crate::budget;
 use crate::text::Text;
 use crate::value::{Named, Sequence};
-use crate::{Result, Value, fail};
+use crate::{Result, Value, budget, fail};
 
 pub(crate) fn format(pattern: &Text, operand: &Value) -> Result<Text> {
     let (values, may_go_unused) = match operand {

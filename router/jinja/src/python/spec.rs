@@ -1,9 +1,8 @@
 //! Formats one value to a width and a precision, for both `%` and `str.format`.
 
-use crate::budget;
 use crate::text::Text;
 use crate::value::repr::{float_repr, push_escape, split_exponent};
-use crate::{Result, Value, fail};
+use crate::{Result, Value, budget, fail};
 
 /// Far more digits than a float has, and within what Rust's formatter takes.
 const MAX_PRECISION: usize = 2000;

@@ -1,11 +1,10 @@
 //! The methods of `str`, but for `format`.
 
 use crate::args::{Args, Parameter};
-use crate::budget;
 use crate::chars::{self, is_line_break, is_space};
 use crate::text::Text;
 use crate::value::Sequence;
-use crate::{Result, Value, fail};
+use crate::{Result, Value, budget, fail};
 
 pub(super) type Method = fn(&Text, Args) -> Result<Value>;
 

@@ -7,12 +7,12 @@ mod statements;
 use std::mem::discriminant;
 use std::ops::Range;
 
+use ast::{Body, Name};
 use minijinja::machinery::{Span, Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 
 use super::{Result, fail};
 use crate::Error;
-use ast::{Body, Name};
 
 /// Keeps the parser, and dropping the tree, within the stack.
 const MAX_DEPTH: usize = 100;

@@ -15,10 +15,8 @@ use std::sync::Arc;
 use indexmap::{Equivalent, IndexMap};
 use serde_json::{Map, Value as Json};
 
-pub(crate) use self::{
-    loops::{Loop, LoopState},
-    scope::Scope,
-};
+pub(crate) use self::loops::{Loop, LoopState};
+pub(crate) use self::scope::Scope;
 use crate::syntax::ast::{Macro, Name};
 use crate::text::{Origin, Text};
 use crate::{Error, Result, budget, fail};

@@ -2,11 +2,10 @@
 
 use std::fmt::Write;
 
-use crate::budget;
 use crate::chars::is_printable;
 use crate::text::Text;
 use crate::value::{Dict, Object, Sequence};
-use crate::{Result, Value};
+use crate::{Result, Value, budget};
 
 impl Value {
     pub(crate) fn to_text(&self) -> Result<Text> {

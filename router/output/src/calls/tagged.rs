@@ -1,12 +1,12 @@
 //! Reads a call in Qwen3-Coder's tags, and writes its arguments as JSON.
 
 use serde_json::Value;
+use tengen_prompt::formats::{FUNCTION_END, PARAMETER, TOOL_CALL_END, VALUE_ENDS};
 
 use super::scanner::{Scan, Scanner, escape};
 use super::types::ValueEncoding;
 use super::{CallRules, PartialCall, Progress};
 use crate::held::partial_marker;
-use tengen_prompt::formats::{FUNCTION_END, PARAMETER, TOOL_CALL_END, VALUE_ENDS};
 
 const MAX_LABEL: usize = 1024;
 

@@ -5,7 +5,6 @@ use std::collections::HashSet;
 use serde_json::{Map, Value};
 
 use super::Kinds;
-
 use super::keywords::MAX_MEMBERS;
 use super::references::{MAX_VISITS, resolve, target};
 

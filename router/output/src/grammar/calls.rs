@@ -1,11 +1,11 @@
 //! The grammar of tool calls, spelled as each model's template spells them.
 
 use serde_json::{Value, json};
+use tengen_prompt::formats::*;
 
 use super::lark::{ANYTHING, Lark, literal};
 use super::references::resolve;
 use super::{Kinds, Schema};
-use tengen_prompt::formats::*;
 
 /// The calls that follow the first one's opener.
 pub(super) fn calls(

@@ -1,10 +1,9 @@
 //! Checks the keywords of a JSON Schema that hold no schemas themselves.
 
 use serde_json::Value;
+use tengen_prompt::excerpt;
 
 use super::Kinds;
-
-use tengen_prompt::excerpt;
 
 /// Keywords that constrain a value in a way that a grammar cannot.
 const UNSUPPORTED: [&str; 12] = [

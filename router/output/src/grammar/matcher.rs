@@ -5,9 +5,9 @@ use std::sync::Arc;
 use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use tengen_prompt::excerpt;
 
 use crate::Vocabulary;
-use tengen_prompt::excerpt;
 
 /// The trie of all tokens, and what the compiler works out from it once.
 pub(crate) struct Compiler(ParserFactory);

@@ -20,12 +20,12 @@ pub(crate) use matcher::Compiler;
 pub use matcher::Matcher;
 pub(crate) use schema::Schema;
 use serde_json::{Value, json};
+use tengen_prompt::formats::{CallBody, ReasoningFormat};
+use tengen_prompt::{CallPlan, Function};
 use weight::{MAX_WEIGHT, weigh};
 
 use crate::Error;
 use crate::reasoning::Thinking;
-use tengen_prompt::formats::{CallBody, ReasoningFormat};
-use tengen_prompt::{CallPlan, Function};
 
 const MAX_REGEX_BYTES: usize = 64 << 10;
 

@@ -4,12 +4,12 @@
 use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value, json};
+use tengen_prompt::excerpt;
 
 use super::analysis::{Exclusion, Named, can_end, exclusion, named_properties, requires};
 use super::keywords::MAX_MEMBERS;
 use super::references::resolve;
 use super::{Kinds, keywords};
-use tengen_prompt::excerpt;
 
 /// The most subschemas in one schema, and the most `$ref` targets among them.
 const MAX_SUBSCHEMAS: usize = 10_000;

@@ -5,13 +5,12 @@ use std::sync::Arc;
 
 use gotmpl::Value;
 use serde_json::{Value as Json, json};
+use tengen_jinja::{Origin, Text, budget};
 
 use super::marks;
 use crate::ToolCall;
 use crate::context::Context;
 use crate::turns::Turn;
-use tengen_jinja::budget;
-use tengen_jinja::{Origin, Text};
 
 /// A struct keeps its JSON under this key, which no field expression can name.
 const AS_JSON: &str = "";

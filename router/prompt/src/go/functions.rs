@@ -4,11 +4,11 @@ use std::cell::Cell;
 
 use gotmpl::{Result, Template, TemplateError, Value};
 use jiff::civil::Date;
+use tengen_jinja::Text;
+use tengen_jinja::budget::{self, BYTES_PER_STEP};
 
 use super::data::{string, write_json};
 use super::marks;
-use tengen_jinja::Text;
-use tengen_jinja::budget::{self, BYTES_PER_STEP};
 
 /// Names that no template can spell.
 pub(super) const PAY: &str = "(pay)";

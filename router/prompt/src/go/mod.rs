@@ -10,12 +10,11 @@ use std::fmt;
 
 use gotmpl::TemplateError;
 use gotmpl::parse::{ListNode, Parser};
+use tengen_jinja::{Text, budget};
 
 use crate::Error;
 use crate::context::Context;
 use crate::turns::Turn;
-use tengen_jinja::Text;
-use tengen_jinja::budget;
 
 /// No template can define this name: it cannot be told from the template itself.
 const ROOT: &str = "";

@@ -1,9 +1,10 @@
 //! Runs a template that knows only `system`, `prompt` and `response`, once for each exchange.
 
+use tengen_jinja::{Origin, Text};
+
 use super::{CONTINUE_TAG, Context, Template, cut_at_tag};
 use crate::turns::Turn;
 use crate::{Error, Role};
-use tengen_jinja::{Origin, Text};
 
 #[derive(Default)]
 struct Exchange {

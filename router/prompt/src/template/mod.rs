@@ -4,14 +4,14 @@ mod legacy;
 mod probe;
 mod variables;
 
+pub(crate) use probe::TemplateCapabilities;
 use serde_json::{Map, Value};
 use tengen_jinja as jinja;
+use tengen_jinja::Text;
 
 use crate::context::Context;
 use crate::turns::{Part, Turn};
 use crate::{Error, Role, go};
-pub(crate) use probe::TemplateCapabilities;
-use tengen_jinja::Text;
 
 /// transformers' own tag, so that a template that looks at the text behaves as it does there.
 const CONTINUE_TAG: &str = "CONTINUE_FINAL_MESSAGE_TAG ";

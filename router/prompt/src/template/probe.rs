@@ -3,11 +3,11 @@
 use std::cell::Cell;
 
 use serde_json::{Map, Value, json};
+use tengen_jinja::{Origin, Text};
 
 use super::{Context, Program, Template};
 use crate::turns::Annotated;
 use crate::{Chunk, Content, Conversation, Error, Image, Message, Role, ToolCall};
-use tengen_jinja::{Origin, Text};
 
 const WORD: &str = "PROBE7f3a";
 

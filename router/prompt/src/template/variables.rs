@@ -1,14 +1,12 @@
 //! Builds the variables of a Jinja template, in the shapes that transformers gives them.
 
 use indexmap::IndexSet;
+use tengen_jinja::{Error, Origin, Text, Value, Variables};
 
 use super::Context;
 use super::probe::{ContentStyle, TemplateCapabilities};
 use crate::turns::{Part, Turn};
 use crate::{Role, ToolCall};
-use tengen_jinja::Error;
-use tengen_jinja::{Origin, Text};
-use tengen_jinja::{Value, Variables};
 
 pub(super) fn for_messages(
     turns: &[Turn],

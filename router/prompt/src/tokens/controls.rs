@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::Encoder;
 use tengen_jinja::{Origin, Span};
+
+use super::Encoder;
 
 pub(crate) struct Controls {
     tokens: HashMap<u32, Control>,

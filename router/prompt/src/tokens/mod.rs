@@ -6,12 +6,12 @@ mod controls;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tokenizers::{Model, Normalizer, OffsetType, PreTokenizedString, PreTokenizer, Token, Tokenizer};
-
-use crate::{Error, Prompt};
 use added::AddedTokens;
 pub(crate) use controls::Controls;
 use tengen_jinja::Text;
+use tokenizers::{Model, Normalizer, OffsetType, PreTokenizedString, PreTokenizer, Token, Tokenizer};
+
+use crate::{Error, Prompt};
 
 /// Tokenizing takes about a hundred bytes of memory for each byte, so a longer text is first measured in windows.
 const HUGE_BYTES: usize = 1 << 20;

@@ -6,13 +6,12 @@ mod ids;
 mod polyfill;
 mod probe;
 
-use crate::{Conversation, Role};
 pub use functions::Function;
 pub use probe::ProbedTemplate;
 pub(crate) use probe::{ToolProbes, ToolSupport};
 
-use crate::Error;
 use crate::formats::{CallFormat, REASONING_FORMATS, ReasoningFormat};
+use crate::{Conversation, Error, Role};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum ToolChoice {

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use crate::{Chunk, Content, Conversation, Message, Role, ToolCall};
 use serde_json::{Value, json};
 
 use crate::formats::{CallFormat, GENERIC, TOOL_CALL, TOOL_CALL_END};
+use crate::{Chunk, Content, Conversation, Message, Role, ToolCall};
 
 /// Follows results that are given as the user's words. Without a question, small models just repeat them.
 const AFTER_RESULTS: &str = "What does this tell me, or what comes next?";

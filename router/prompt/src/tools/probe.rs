@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
-use crate::{Conversation, Message, Role, ToolCall};
 use serde_json::json;
 
 use crate::formats::{CallFormat, GENERIC, HERMES};
+use crate::{Conversation, Message, Role, ToolCall};
 
 const MAX_KEPT_PROBES: usize = 256;
 const OFFERED: &str = "probe_offered";

@@ -5,12 +5,11 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use crate::{
-    OutOfMemory,
-    matmul::{PANEL, dense::F16},
-    memory::Region,
-    simd::{LANES, Simd, math},
-};
+use crate::OutOfMemory;
+use crate::matmul::PANEL;
+use crate::matmul::dense::F16;
+use crate::memory::Region;
+use crate::simd::{LANES, Simd, math};
 
 pub const BLOCK_TOKENS: usize = 32;
 

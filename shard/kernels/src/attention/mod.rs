@@ -9,12 +9,10 @@ use std::ops::Range;
 pub use cache::{BLOCK_TOKENS, KvCache};
 
 use self::segment::{Pages, Partials, SEGMENT};
-use crate::{
-    Kernels, OutOfMemory,
-    matmul::{TILE_ROWS, even_pieces},
-    output::Lent,
-    simd::{Simd, with_simd},
-};
+use crate::matmul::{TILE_ROWS, even_pieces};
+use crate::output::Lent;
+use crate::simd::{Simd, with_simd};
+use crate::{Kernels, OutOfMemory};
 
 /// Query rows that pass over a segment while it is in the cache.
 const TASK_ROWS: usize = 8 * TILE_ROWS;

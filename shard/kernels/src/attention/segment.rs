@@ -6,14 +6,9 @@
 use std::ops::Range;
 
 use super::{BLOCK_TOKENS, KvCache};
-use crate::{
-    matmul::{
-        PANEL, Prefetch, Sums,
-        dense::{F16, Operands},
-        fits,
-    },
-    simd::{Simd, math},
-};
+use crate::matmul::dense::{F16, Operands};
+use crate::matmul::{PANEL, Prefetch, Sums, fits};
+use crate::simd::{Simd, math};
 
 /// Positions in a segment. A tile's scores for it fit the first-level cache.
 pub(super) const SEGMENT: usize = 256;

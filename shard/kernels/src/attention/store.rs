@@ -4,12 +4,10 @@
 use std::ops::Range;
 
 use super::{Attention, BLOCK_TOKENS, KvCache, Sequence};
-use crate::{
-    Kernels,
-    elementwise::inverse_deviation,
-    output::Lent,
-    simd::{Simd, with_simd},
-};
+use crate::Kernels;
+use crate::elementwise::inverse_deviation;
+use crate::output::Lent;
+use crate::simd::{Simd, with_simd};
 
 /// Tokens of one sequence that land in one block.
 struct Run {

@@ -8,17 +8,16 @@ mod pack;
 mod quantize;
 mod quantized;
 
-use std::{mem::MaybeUninit, ops::Range};
+use std::mem::MaybeUninit;
+use std::ops::Range;
 
 pub use pack::{Element, PackedMatrix, Quantization, Rows};
 
 use self::pack::Format;
-use crate::{
-    Kernels,
-    memory::CACHE_LINE,
-    output::{Lent, written_by},
-    simd::{LANES, Simd, math, with_simd},
-};
+use crate::Kernels;
+use crate::memory::CACHE_LINE;
+use crate::output::{Lent, written_by};
+use crate::simd::{LANES, Simd, math, with_simd};
 
 /// Outputs in a panel: one vector.
 pub(crate) const PANEL: usize = LANES;

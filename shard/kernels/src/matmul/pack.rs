@@ -1,20 +1,17 @@
 //! Lays a checkpoint's weights out in panels.
 
-use std::{ops::Range, sync::PoisonError};
+use std::ops::Range;
+use std::sync::PoisonError;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
-use super::{
-    PANEL,
-    quantize::{Group, Quantize},
-    quantized::{GROUP, Q4, Q8},
-};
-use crate::{
-    Kernels, OutOfMemory,
-    memory::Region,
-    simd::{Simd, with_simd},
-};
+use super::PANEL;
+use super::quantize::{Group, Quantize};
+use super::quantized::{GROUP, Q4, Q8};
+use crate::memory::Region;
+use crate::simd::{Simd, with_simd};
+use crate::{Kernels, OutOfMemory};
 
 /// A checkpoint's number type, little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

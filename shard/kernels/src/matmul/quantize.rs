@@ -2,10 +2,8 @@
 
 use bytemuck::Zeroable;
 
-use super::{
-    dense::F16,
-    quantized::{GROUP, Q4, Q8},
-};
+use super::dense::F16;
+use super::quantized::{GROUP, Q4, Q8};
 use crate::simd::{LANES, Simd, math};
 
 /// One group of a panel's weights: by input, then output.

@@ -3,19 +3,16 @@
 //! Inputs become 16-bit integers, with a scale for each group. That loses next to nothing, even
 //! beside an outlier, and a CPU multiplies them twice as fast as `f32`.
 
-use std::{array::from_fn, marker::PhantomData};
+use std::array::from_fn;
+use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{
-    PANEL, Prefetch, Product, Sums,
-    dense::{F16, Line},
-};
-use crate::{
-    Kernels,
-    memory::CACHE_LINE,
-    simd::{LANES, Simd, math, with_simd},
-};
+use super::dense::{F16, Line};
+use super::{PANEL, Prefetch, Product, Sums};
+use crate::Kernels;
+use crate::memory::CACHE_LINE;
+use crate::simd::{LANES, Simd, math, with_simd};
 
 /// Inputs that share a scale.
 pub(super) const GROUP: usize = 32;

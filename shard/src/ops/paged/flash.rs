@@ -4,10 +4,8 @@ use anyhow::Result;
 use candle_core::{DType, Tensor};
 use tengen_proto::BLOCK_TOKENS;
 
-use super::{
-    LayerPages,
-    varlen::{Varlen, lengths},
-};
+use super::LayerPages;
+use super::varlen::{Varlen, lengths};
 
 /// A step's [`Varlen`], on the GPU.
 pub struct Flash {

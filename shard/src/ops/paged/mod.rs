@@ -11,14 +11,17 @@ mod tests;
 mod varlen;
 mod write;
 
-use std::collections::{HashMap, hash_map::Entry};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use tengen_kernels::Sequence;
 use tengen_proto::BLOCK_TOKENS;
 
-use self::{plain::Plain, varlen::Varlen, write::Writes};
+use self::plain::Plain;
+use self::varlen::Varlen;
+use self::write::Writes;
 use super::KvShape;
 
 /// Every layer's keys and values.

@@ -6,10 +6,8 @@ use anyhow::Result;
 use candle_core::{DType, Tensor};
 use tengen_proto::BLOCK_TOKENS;
 
-use super::{
-    LayerPages,
-    varlen::{Varlen, lengths, slot},
-};
+use super::LayerPages;
+use super::varlen::{Varlen, lengths, slot};
 
 /// The most values in one tile's scores, or in its copy of the keys.
 pub const ROOM: usize = 1 << 26;

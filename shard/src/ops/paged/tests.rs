@@ -1,11 +1,15 @@
 //! Paged attention against a loop over unpaged keys.
 
 use candle_core::{DType, Device, Tensor};
-use rand::{RngExt, SeedableRng, rngs::StdRng, seq::SliceRandom};
+use rand::rngs::StdRng;
+use rand::seq::SliceRandom;
+use rand::{RngExt, SeedableRng};
 use tengen_kernels::Sequence;
 use tengen_proto::BLOCK_TOKENS;
 
-use super::{Pages, plain::Plain, varlen::Varlen};
+use super::Pages;
+use super::plain::Plain;
+use super::varlen::Varlen;
 use crate::ops::KvShape;
 
 const HEADS: usize = 6;
