@@ -29,8 +29,8 @@ fi
 
 container=(unshare --map-root-user --mount --pid --mount-proc --kill-child)
 if ! "${container[@]}" true; then
-    echo "NOT RUN: the container checks need user namespaces, which this machine refuses" >&2
-    exit 0
+    echo "The container checks need user namespaces, which this machine refuses" >&2
+    exit 77  # Skipped, as .ci/run and automake read it.
 fi
 source "$root/scripts/server.sh"
 start_server "${container[@]}" "$0" --inside "$1" --model-id "$root/integration-tests/fixtures/tiny-llama"

@@ -1,13 +1,15 @@
 //! Measures how far quantized weights move a model's predictions from those of its 16-bit weights.
 //!
-//! `cargo run --release -p tengen-integration-tests --example divergence -- HUB_ID TEXT_FILE...`
+//! `cargo run --release -p tengen-integration-tests --example divergence -- HUB_ID [TEXT_FILE...]`
 //!
-//! It takes the first tokens of each file, and asks real shards for the whole distribution at each.
+//! It takes the first tokens of each text, and asks real shards for the whole distribution at each. The
+//! default texts are never edited, so that figures from different releases can be compared.
 
-use std::{env, fs, path::Path};
+use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use serde_json::json;
-use tengen_integration_tests::{Launch, PATIENCE, Server, hub_model, wait_for};
+use tengen_integration_tests::{Launch, PATIENCE, Server, fixture, hub_model, wait_for};
 use tengen_proto::{
     Admission, BLOCK_TOKENS, Forward, MAX_MESSAGE_BYTES, Row, Sampling, StepRequest, StepResponse, Token,
     WarmupRequest, shard_client::ShardClient, step_request::Work, step_response::Done,
@@ -18,6 +20,7 @@ use tonic::Streaming;
 
 const TOKENS_PER_FILE: usize = 512;
 const BLOCKS: u32 = (TOKENS_PER_FILE / BLOCK_TOKENS) as u32;
+const TEXTS: [&str; 4] = ["article.txt", "code.txt", "dialogue.txt", "story.txt"];
 const FORMATS: [&str; 2] = ["q8", "q4"];
 
 struct Shard {
@@ -76,9 +79,9 @@ fn divergence(truth: &Token, other: &Token) -> f64 {
         .sum()
 }
 
-fn tokenize(model: &Path, files: &[String]) -> Vec<Vec<u32>> {
+fn tokenize(model: &Path, files: &[PathBuf]) -> Vec<Vec<u32>> {
     let server = Launch::model(model).start();
-    let ids = |file: &String| {
+    let ids = |file: &PathBuf| {
         let tokens = server.post("/tokenize", &json!({"inputs": fs::read_to_string(file).unwrap()})).ok();
         let tokens = tokens.as_array().unwrap().iter().take(TOKENS_PER_FILE);
         tokens.map(|token| token["id"].as_u64().unwrap() as u32).collect()
@@ -88,9 +91,13 @@ fn tokenize(model: &Path, files: &[String]) -> Vec<Vec<u32>> {
 
 fn main() {
     let arguments: Vec<String> = env::args().skip(1).collect();
-    let (model, files) = arguments.split_first().expect("give a Hub id and text files");
+    let (model, files) = arguments.split_first().expect("give a Hub id");
+    let files: Vec<_> = match files {
+        [] => TEXTS.iter().map(|name| fixture("divergence").join(name)).collect(),
+        given => given.iter().map(PathBuf::from).collect(),
+    };
     let (model, sockets) = (hub_model(model), tempfile::tempdir().unwrap());
-    let texts = tokenize(&model, files);
+    let texts = tokenize(&model, &files);
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let mut full = Shard::start(&model, &sockets.path().join("full"), &[]).await;
         let mut quantized = Vec::new();

@@ -33,33 +33,28 @@ pub enum Kind {
 impl Kind {
     /// The usual status, from which a dialect may depart.
     pub fn status(self) -> StatusCode {
-        match self {
-            Self::Invalid | Self::TooLong | Self::Template => StatusCode::BAD_REQUEST,
-            Self::Unauthorized => StatusCode::UNAUTHORIZED,
-            Self::Forbidden => StatusCode::FORBIDDEN,
-            Self::NotFound => StatusCode::NOT_FOUND,
-            Self::WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
-            Self::Timeout => StatusCode::REQUEST_TIMEOUT,
-            Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            Self::Overloaded => StatusCode::TOO_MANY_REQUESTS,
-            Self::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-            Self::Internal => StatusCode::INTERNAL_SERVER_ERROR,
-            Self::Generation => StatusCode::FAILED_DEPENDENCY,
-        }
+        self.spelling().0
     }
 
-    /// The `error_type` from which Hugging Face's clients choose an exception.
+    /// Hugging Face's clients choose an exception by this.
     pub fn error_type(self) -> &'static str {
+        self.spelling().1
+    }
+
+    fn spelling(self) -> (StatusCode, &'static str) {
         match self {
-            Self::Invalid | Self::TooLong | Self::TooLarge => "validation",
-            Self::Template => "template_error",
-            Self::Unauthorized | Self::Forbidden => "unauthorized",
-            Self::NotFound | Self::WrongMethod => "not_found",
-            Self::Timeout => "timeout",
-            Self::Overloaded => "overloaded",
-            Self::Unavailable => "unavailable",
-            Self::Generation => "generation",
-            Self::Internal => "incomplete_generation",
+            Self::Invalid | Self::TooLong => (StatusCode::BAD_REQUEST, "validation"),
+            Self::Template => (StatusCode::BAD_REQUEST, "template_error"),
+            Self::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),
+            Self::Forbidden => (StatusCode::FORBIDDEN, "unauthorized"),
+            Self::NotFound => (StatusCode::NOT_FOUND, "not_found"),
+            Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "not_found"),
+            Self::Timeout => (StatusCode::REQUEST_TIMEOUT, "timeout"),
+            Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "validation"),
+            Self::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
+            Self::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+            Self::Generation => (StatusCode::FAILED_DEPENDENCY, "generation"),
+            Self::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "incomplete_generation"),
         }
     }
 }

@@ -38,6 +38,16 @@ fn every_reference_resolves_and_messages_are_described() {
 }
 
 #[test]
+fn the_schema_has_each_type_of_chunk() {
+    let api = TINY.get("/api-doc/openapi.json").ok();
+    let messages =
+        api["components"]["schemas"]["ChatRequest"]["allOf"][1]["properties"]["messages"].to_string();
+    for tag in ["text", "image_url", "refusal"] {
+        assert!(messages.contains(&format!(r#""enum":["{tag}"]"#)), "{messages}");
+    }
+}
+
+#[test]
 fn the_docs_page_needs_no_network() {
     let page = TINY.get("/docs");
     assert!(page.header("content-type").unwrap().starts_with("text/html"));

@@ -126,6 +126,7 @@ async fn two_shards_driven_by_hand_answer_as_the_server_does() {
     let (first, second) = (ranks[0].info().await, ranks[1].info().await);
     assert_eq!((first.rank, second.rank, second.world_size, &*second.device), (0, 1, 2, "cpu"));
     assert!(second.collective_id.is_empty());
+    assert_eq!((first.cheap_step_tokens, first.default_draft_tokens, first.weights_on_gpu), (8, 7, false));
     let refusal = ranks[1].warm_up(b"not an id").await.unwrap_err();
     assert!(refusal.message().contains("collective_id"), "{refusal}");
     let blocks = tokio::join!(ranks[0].warm_up(&first.collective_id), ranks[1].warm_up(&first.collective_id));

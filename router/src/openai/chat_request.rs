@@ -22,11 +22,11 @@ const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh",
 #[derive(Deserialize, ToSchema)]
 #[schema(example = json!({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}))]
 pub struct ChatRequest {
-    #[schema(value_type = Vec<ChatMessage>, min_items = 1)]
+    #[schema(value_type = Vec<ChatMessage>, min_items = 1, inline)]
     messages: Value,
-    #[schema(value_type = Option<Vec<Tool>>)]
+    #[schema(value_type = Option<Vec<Tool>>, inline)]
     tools: Option<Vec<Value>>,
-    #[schema(value_type = Option<ChosenTools>)]
+    #[schema(value_type = Option<ChosenTools>, inline)]
     tool_choice: Option<Value>,
     /// With false, the answer ends after one call.
     parallel_tool_calls: Option<bool>,

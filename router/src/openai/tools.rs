@@ -9,16 +9,18 @@ use crate::error::Error;
 use crate::json;
 
 /// It reaches the chat template as it was sent.
-#[derive(Deserialize, ToSchema)]
-#[serde(tag = "type", rename_all = "snake_case")]
+#[derive(ToSchema)]
 #[expect(dead_code, reason = "it only gives the schema")]
-pub enum Tool {
-    Function { function: FunctionDefinition },
+pub struct Tool {
+    #[schema(pattern = "^function$")]
+    r#type: String,
+    #[schema(inline)]
+    function: FunctionDefinition,
 }
 
-#[derive(Deserialize, ToSchema)]
+#[derive(ToSchema)]
 #[expect(dead_code, reason = "it only gives the schema")]
-pub struct FunctionDefinition {
+struct FunctionDefinition {
     name: String,
     description: Option<String>,
     /// A JSON Schema of the arguments.
@@ -32,7 +34,7 @@ pub enum ChosenTools {
     /// `auto`, `none`, `required`, or a tool's name.
     Word(String),
     Function(Function),
-    Allowed(Allowed),
+    Allowed(#[schema(inline)] Allowed),
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -12,7 +12,7 @@ use crate::{Chunk, Content, Detail, Image};
 pub enum MessageContent {
     Text(String),
     #[schema(value_type = Vec<ContentChunk>)]
-    Chunks(Vec<CheckedChunk>),
+    Chunks(#[schema(inline)] Vec<CheckedChunk>),
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -23,6 +23,7 @@ pub struct ChatMessage {
     #[serde(deserialize_with = "role")]
     #[schema(schema_with = roles)]
     role: Role,
+    #[schema(inline)]
     content: Option<MessageContent>,
     /// Added to the content.
     refusal: Option<String>,

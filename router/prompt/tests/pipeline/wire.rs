@@ -33,6 +33,25 @@ fn errors_give_the_path_and_the_fix() {
         ),
         (user(json!([{"type": "image_url", "image_url": {"url": "a", "detail": 1}}])), "image_url.detail"),
         (json!([{"role": "user", "images": ["AA=="]}]), "messages[0].images: is not supported"),
+        // serde would take a list for a struct, and a number for a tag.
+        (json!([["user", "a"]]), "messages[0]: expected a message"),
+        (user(json!([["text", "a"]])), "messages[1].content[0]: expected a chunk"),
+        (
+            user(json!([{"type": 0, "text": "a"}])),
+            "content[0].type: expected one of text, image_url, refusal, found a number",
+        ),
+        (
+            user(json!([{"text": 1, "type": "text"}])),
+            "messages[1].content[0].text: expected a string, found a number",
+        ),
+        (
+            user(json!([{"type": "image_url", "image_url": ""}])),
+            "content[0].image_url: is empty; expected an address",
+        ),
+        (
+            json!([{"role": "assistant", "tool_calls": [{"function": {}}]}]),
+            "messages[0].tool_calls[0].function.name: is missing; expected the function's name",
+        ),
         (calling("{"), "messages[0].function_call.arguments: is not valid JSON"),
         (calling("[1]"), "arguments: expected a JSON object"),
     ] {
