@@ -58,11 +58,6 @@ impl Split {
         let part = piece(grains, self.world_size, self.world_size - 1 - self.rank);
         (grains - part.end) * grain..((grains - part.start) * grain).min(total)
     }
-
-    /// The place of the last rank.
-    pub fn last(self) -> Self {
-        Self { rank: self.world_size - 1, ..self }
-    }
 }
 
 /// One of `count` nearly equal pieces, the larger ones first.

@@ -66,15 +66,12 @@ impl Engine {
         let link = Link { commands, failure: FailureCause(watch::Sender::new(None)) };
         let failure = link.failure.clone();
         let thread = move || {
-            let run = || -> std::io::Result<()> {
-                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-                runtime.block_on(run(sockets, config, inbox, ready, &failure));
-                Ok(())
+            let run = || match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+                Ok(runtime) => runtime.block_on(run(sockets, config, inbox, ready, &failure)),
+                Err(error) => failure.set(format!("cannot start the engine: {error}")),
             };
-            match catch_unwind(AssertUnwindSafe(run)) {
-                Ok(Ok(())) => {}
-                Ok(Err(error)) => failure.set(format!("cannot start the engine: {error}")),
-                Err(_) => failure.set("the scheduler has panicked".into()),
+            if catch_unwind(AssertUnwindSafe(run)).is_err() {
+                failure.set("the scheduler has panicked".into());
             }
         };
         let spawned = std::thread::Builder::new().name("engine".into()).spawn(thread);

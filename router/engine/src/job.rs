@@ -83,7 +83,10 @@ impl Bounds {
             return Err(format!("the prompt is {length} tokens; this server accepts at most {most}"));
         }
         job.prompt.iter().try_for_each(|&id| self.check_token(id))?;
-        job.choices.iter().try_for_each(|choice| self.check_sampling(&choice.sampling))?;
+        for Choice { sampling, .. } in &job.choices {
+            sampling.check_ranges()?;
+            sampling.logit_bias.iter().try_for_each(|bias| self.check_token(bias.token_id))?;
+        }
         job.images.iter().try_for_each(|image| self.check_image(image))?;
         let edges = job.images.iter().flat_map(|image| &image.spans).flat_map(|span| [span.start, span.end]);
         match edges.chain([length]).is_sorted() {
@@ -97,11 +100,6 @@ impl Bounds {
             true => Ok(()),
             false => Err(format!("token id {id} is outside the model's {} tokens", self.vocab_size)),
         }
-    }
-
-    fn check_sampling(&self, sampling: &Sampling) -> Result<(), String> {
-        sampling.check_ranges()?;
-        sampling.logit_bias.iter().try_for_each(|bias| self.check_token(bias.token_id))
     }
 
     fn check_image(&self, image: &Image) -> Result<(), String> {

@@ -1,6 +1,7 @@
 //! Lets the tasks of one job write to different parts of one buffer.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::slice;
 
@@ -39,10 +40,7 @@ impl<'a, T> Lent<'a, T> {
 ///
 /// # Safety
 /// `write` must initialise all `len` elements.
-pub(crate) unsafe fn written_by<T>(
-    len: usize,
-    write: impl FnOnce(&Lent<std::mem::MaybeUninit<T>>),
-) -> Vec<T> {
+pub(crate) unsafe fn written_by<T>(len: usize, write: impl FnOnce(&Lent<MaybeUninit<T>>)) -> Vec<T> {
     let mut buffer = Vec::with_capacity(len);
     write(&Lent::new(&mut buffer.spare_capacity_mut()[..len]));
     // SAFETY: the caller's promise.
@@ -59,12 +57,12 @@ impl Pool {
         fill: impl Fn(usize, &mut [T]) + Sync,
     ) -> Vec<T> {
         let rows_per_task = TASK_ELEMENTS.div_ceil(width.max(1));
-        let write = |out: &Lent<std::mem::MaybeUninit<T>>| {
+        let write = |out: &Lent<MaybeUninit<T>>| {
             self.run(rows.div_ceil(rows_per_task), &|task| {
                 for row in task * rows_per_task..rows.min((task + 1) * rows_per_task) {
                     // SAFETY: a row belongs to one task.
                     let values = unsafe { out.part(row * width..(row + 1) * width) };
-                    values.fill(std::mem::MaybeUninit::zeroed());
+                    values.fill(MaybeUninit::zeroed());
                     // SAFETY: just zeroed, which is a value of any `Pod` type.
                     fill(row, unsafe { values.assume_init_mut() });
                 }

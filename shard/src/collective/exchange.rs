@@ -10,7 +10,7 @@ use std::{hint, thread};
 
 use anyhow::{Result, bail, ensure};
 
-use super::segment::{BUFFER_VALUES, Segment, SegmentId};
+use super::segment::{BUFFER_VALUES, Segment};
 use super::system;
 
 /// Covers the usual lag between ranks within a layer. Waking a sleeper takes tens of microseconds.
@@ -20,7 +20,7 @@ const NAP: Duration = Duration::from_millis(100);
 const JOIN_POLL: Duration = Duration::from_millis(1);
 
 pub struct Exchange {
-    segment: Segment,
+    pub segment: Segment,
     spin: Duration,
 }
 
@@ -30,10 +30,6 @@ impl Exchange {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let spin = if cores >= segment.world_size { SPIN } else { Duration::ZERO };
         Self { segment, spin }
-    }
-
-    pub fn id(&self) -> SegmentId {
-        self.segment.id()
     }
 
     /// Waits until every rank is here.

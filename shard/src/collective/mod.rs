@@ -42,7 +42,7 @@ impl Collective {
         let (mut id, mut exchange) = (Vec::new(), OnceCell::new());
         if rank == 0 && world_size > 1 {
             let segment = Segment::create(world_size).context("cannot create the shards' shared memory")?;
-            id.extend(segment.id());
+            id.extend(segment.id);
             if device.is_cuda() {
                 #[cfg(feature = "cuda")]
                 id.extend(nccl::unique_id()?);
@@ -83,7 +83,7 @@ impl Collective {
                 self.exchange.get_or_init(|| Exchange::new(segment))
             }
         };
-        ensure!(exchange.id() == *segment_id, "collective_id must be the one in rank 0's Info answer");
+        ensure!(exchange.segment.id == *segment_id, "collective_id must be the one in rank 0's Info answer");
         ensure!(nccl_id.is_empty() != self.on_gpu(), "rank {} and rank 0 differ in --device", self.rank);
         exchange.meet(timeout)?;
         #[cfg(feature = "cuda")]

@@ -44,7 +44,7 @@ const BYTES_PER_RANK: usize = size_of::<Mailbox>() + 2 * BUFFER_VALUES * size_of
 pub struct Segment {
     file: File,
     map: MmapRaw,
-    id: SegmentId,
+    pub id: SegmentId,
     pub rank: usize,
     pub world_size: usize,
 }
@@ -91,10 +91,6 @@ impl Segment {
         Ok(segment)
     }
 
-    pub fn id(&self) -> SegmentId {
-        self.id
-    }
-
     /// Whether another rank has the segment open.
     pub fn is_alive(&self, rank: usize) -> io::Result<bool> {
         system::is_byte_locked(&self.file, rank)
@@ -131,9 +127,7 @@ impl Segment {
     }
 
     fn buffer(&self, rank: usize, side: usize) -> *mut f32 {
-        self.start(rank)
-            .wrapping_add(size_of::<Mailbox>())
-            .cast::<f32>()
-            .wrapping_add(side % 2 * BUFFER_VALUES)
+        let buffers = self.start(rank).wrapping_add(size_of::<Mailbox>()).cast::<f32>();
+        buffers.wrapping_add(side % 2 * BUFFER_VALUES)
     }
 }

@@ -158,16 +158,12 @@ impl Config {
             ropes.extend(known.is_none().then_some(rope));
         }
 
+        let max_length = ropes.iter().map(|rope| rope.max_length).max().unwrap_or(0);
         Ok(Self {
             model_type: model_type.to_owned(),
             stored: precision(fields.dtype.as_deref()),
             vocab_size: fields.vocab_size.get(),
-            context_length: ropes
-                .iter()
-                .map(|rope| rope.max_length)
-                .max()
-                .unwrap_or(0)
-                .min(u32::MAX as usize),
+            context_length: max_length.min(u32::MAX as usize),
             hidden_size,
             heads,
             kv_heads,

@@ -8,9 +8,9 @@ use candle_core::Tensor;
 use super::{Decoder, Experts, FeedForward, Layer, Mlp, Norms};
 use crate::config::{self, Config, LayerConfig, Routing};
 use crate::elements;
-use crate::ops::{Linear, QkNorm, Quantization};
-use crate::split::{Heads, Split};
-use crate::weights::{Checkpoint, Loader, Slice};
+use crate::ops::{QkNorm, Quantization};
+use crate::split::Split;
+use crate::weights::{Checkpoint, Loader, Part, Slice};
 
 /// Where checkpoints keep the decoder: alone, or beside a vision tower in an older or a newer layout.
 const PREFIXES: [&str; 6] =
@@ -25,29 +25,18 @@ struct Builder<'a> {
     loader: &'a Loader<'a>,
     config: &'a Config,
     split: Split,
-    heads: Heads,
     quantization: Quantization,
-}
-
-/// Some rows of a stored layer that has `outputs` in all.
-struct Part {
-    layer: String,
-    outputs: usize,
-    rows: Range<usize>,
 }
 
 impl Decoder {
     pub fn load(loader: &Loader, config: Config, split: Split, quantization: Quantization) -> Result<Self> {
         let prefix = prefix(loader.checkpoint)?;
-        let heads = split.heads(config.heads, config.kv_heads);
-        let builder = Builder { loader, config: &config, split, heads: heads.clone(), quantization };
+        let builder = Builder { loader, config: &config, split, quantization };
 
         let vocabulary = split.share(config.vocab_size);
         let table = |name: &str| -> Result<Slice> {
-            Ok(loader
-                .checkpoint
-                .matrix(name, config.vocab_size, config.hidden_size)?
-                .rows(vocabulary.clone()))
+            let whole = loader.checkpoint.matrix(name, config.vocab_size, config.hidden_size)?;
+            Ok(whole.rows(vocabulary.clone()))
         };
         let embeddings = table(&format!("{prefix}embed_tokens.weight"))?;
         // As in transformers, a stored head that differs wins over the config's word that it is tied.
@@ -70,12 +59,12 @@ impl Decoder {
             );
         }
         Ok(Self {
-            stored: elements::dtype(embeddings.element()),
+            stored: elements::dtype(embeddings.element),
             embeddings: loader.pack(&[embeddings], None, finer)?,
             head: head.map(|head| loader.pack(&[head], None, finer)).transpose()?,
             layers,
             norm: builder.norm(&format!("{prefix}norm"), config.hidden_size)?,
-            heads,
+            heads: split.heads(config.heads, config.kv_heads),
             vocabulary,
             config,
         })
@@ -98,8 +87,9 @@ fn unused_in_layers<'a>(checkpoint: &'a Checkpoint, prefix: &str) -> Vec<&'a str
 
 impl Builder<'_> {
     fn layer(&self, path: &str, layer: &LayerConfig) -> Result<Layer> {
-        let config = self.config;
-        let norm = |name: &str| self.norm(&format!("{path}.{name}"), config.hidden_size);
+        let Self { loader, config, quantization, .. } = *self;
+        let (hidden, heads) = (config.hidden_size, self.split.heads(config.heads, config.kv_heads));
+        let norm = |name: &str| self.norm(&format!("{path}.{name}"), hidden);
         let norms = |before, after: Option<&str>| -> Result<Norms> {
             Ok(Norms { before: norm(before)?, after: after.map(norm).transpose()? })
         };
@@ -118,17 +108,17 @@ impl Builder<'_> {
         };
 
         let values = |heads: &Range<usize>| heads.start * config.head_dim..heads.end * config.head_dim;
-        let queries = (config.heads * config.head_dim, values(&self.heads.query));
-        let keys = (config.kv_heads * config.head_dim, values(&self.heads.kv));
+        let queries = (config.heads * config.head_dim, values(&heads.query));
+        let keys = (config.kv_heads * config.head_dim, values(&heads.kv));
         let qkv = [("q_proj", queries.clone()), ("k_proj", keys.clone()), ("v_proj", keys)];
+        let qkv = self.parts(&format!("{path}.self_attn"), "qkv_proj", qkv);
+        let output = format!("{path}.self_attn.o_proj");
+        let adds_bias = config.output_bias && self.split.rank == 0;
         Ok(Layer {
             attention_norms,
-            qkv: self.column_parallel(
-                &self.parts(&format!("{path}.self_attn"), "qkv_proj", qkv),
-                config.qkv_bias,
-            )?,
+            qkv: loader.column_parallel(&qkv, hidden, config.qkv_bias, quantization)?,
             qk_norm: config.qk_norm.then(qk_norm).transpose()?,
-            output: self.row_parallel(&format!("{path}.self_attn.o_proj"), queries, config.output_bias)?,
+            output: loader.row_parallel(&output, hidden, queries, adds_bias, quantization)?,
             mlp_norms,
             feed_forward: match layer.routing {
                 None => FeedForward::Dense(self.mlp(&format!("{path}.mlp"), MLP, layer.mlp_width)?),
@@ -146,11 +136,13 @@ impl Builder<'_> {
     }
 
     fn mlp(&self, path: &str, [gate, up, down]: [&str; 3], width: usize) -> Result<Mlp> {
-        let (share, biased) = ((width, self.split.share(width)), self.config.mlp_bias);
+        let Self { loader, config, split, quantization, .. } = *self;
+        let (share, hidden, biased) = ((width, split.share(width)), config.hidden_size, config.mlp_bias);
         let gate_up = self.parts(path, "gate_up_proj", [(gate, share.clone()), (up, share.clone())]);
+        let down = format!("{path}.{down}");
         Ok(Mlp {
-            gate_up: self.column_parallel(&gate_up, biased)?,
-            down: self.row_parallel(&format!("{path}.{down}"), share, biased)?,
+            gate_up: loader.column_parallel(&gate_up, hidden, biased, quantization)?,
+            down: loader.row_parallel(&down, hidden, share, biased && split.rank == 0, quantization)?,
         })
     }
 
@@ -159,19 +151,14 @@ impl Builder<'_> {
         let path = format!("{layer}.{}", if mixtral { "block_sparse_moe" } else { "mlp" });
         let stacked = self.loader.contains(&format!("{path}.experts.gate_up_proj"));
         let numbered = self.loader.contains(&format!("{path}.experts.0.w1.weight"));
+        let names = if numbered { MIXTRAL_MLP } else { MLP };
         let expert = |index| match stacked {
             true => self.stacked_expert(&format!("{path}.experts"), index, routing.experts, width),
-            false => {
-                self.mlp(&format!("{path}.experts.{index}"), if numbered { MIXTRAL_MLP } else { MLP }, width)
-            }
+            false => self.mlp(&format!("{path}.experts.{index}"), names, width),
         };
         Ok(Experts {
             routing,
-            router: self.loader.linear(
-                &[&format!("{path}.gate")],
-                routing.experts,
-                self.config.hidden_size,
-            )?,
+            router: self.loader.linear(&format!("{path}.gate"), routing.experts, self.config.hidden_size)?,
             experts: (0..routing.experts).map(expert).collect::<Result<_>>()?,
         })
     }
@@ -197,50 +184,15 @@ impl Builder<'_> {
         fused: &str,
         layers: [(&str, (usize, Range<usize>)); N],
     ) -> [Part; N] {
-        if !self.loader.contains(&format!("{path}.{fused}.weight")) {
-            return layers.map(|(name, (outputs, rows))| Part {
-                layer: format!("{path}.{name}"),
-                outputs,
-                rows,
-            });
-        }
-        let (total, mut before) = (layers.iter().map(|(_, (outputs, _))| outputs).sum(), 0);
-        layers.map(|(_, (outputs, rows))| {
-            let part =
-                Part { layer: format!("{path}.{fused}"), outputs: total, rows: shifted(&rows, before) };
-            before += outputs;
-            part
+        let is_fused = self.loader.contains(&format!("{path}.{fused}.weight"));
+        let (total, mut end) = (layers.iter().map(|(_, (outputs, _))| outputs).sum(), 0);
+        layers.map(|(name, (outputs, rows))| {
+            if !is_fused {
+                return Part { layer: format!("{path}.{name}"), outputs, rows };
+            }
+            end += outputs;
+            Part { layer: format!("{path}.{fused}"), outputs: total, rows: shifted(&rows, end - outputs) }
         })
-    }
-
-    /// A layer of which each rank computes some outputs.
-    fn column_parallel(&self, parts: &[Part], biased: bool) -> Result<Box<dyn Linear>> {
-        let slices = |suffix: &str, columns: usize| -> Result<Vec<Slice>> {
-            let matrix = |part: &Part| {
-                self.loader.checkpoint.matrix(&format!("{}.{suffix}", part.layer), part.outputs, columns)
-            };
-            parts.iter().map(|part| Ok(matrix(part)?.rows(part.rows.clone()))).collect()
-        };
-        let bias = || -> Result<Vec<f32>> {
-            Ok(slices("bias", 1)?.into_iter().map(Slice::values).collect::<Result<Vec<_>>>()?.concat())
-        };
-        let weights = slices("weight", self.config.hidden_size)?;
-        self.loader.pack(&weights, biased.then(bias).transpose()?, self.quantization)
-    }
-
-    /// A layer of which each rank reads some inputs. The ranks' results are summed, so only one adds the bias.
-    fn row_parallel(
-        &self,
-        layer: &str,
-        (inputs, columns): (usize, Range<usize>),
-        biased: bool,
-    ) -> Result<Box<dyn Linear>> {
-        let hidden = self.config.hidden_size;
-        let weights =
-            self.loader.checkpoint.matrix(&format!("{layer}.weight"), hidden, inputs)?.columns(columns);
-        let bias =
-            (biased && self.split.rank == 0).then(|| self.loader.values(&format!("{layer}.bias"), hidden));
-        self.loader.pack(&[weights], bias.transpose()?, self.quantization)
     }
 }
 

@@ -61,6 +61,7 @@ pub struct Compute {
 }
 
 /// The tokens of one step, sequence after sequence.
+#[derive(Default)]
 pub struct Batch<'a> {
     pub tokens: Vec<u32>,
     pub sequences: Vec<Sequence<'a>>,
@@ -74,12 +75,8 @@ pub struct Batch<'a> {
 
 impl Decoder {
     pub fn kv_shape(&self, blocks: usize) -> KvShape {
-        KvShape {
-            layers: self.layers.len(),
-            blocks,
-            kv_heads: self.heads.kv.len(),
-            head_dim: self.config.head_dim,
-        }
+        let (layers, kv_heads) = (self.layers.len(), self.heads.kv.len());
+        KvShape { layers, blocks, kv_heads, head_dim: self.config.head_dim }
     }
 
     /// Adds the batch to the cache. Gives the final states of the wanted tokens, if there are any.

@@ -63,7 +63,7 @@ impl Ops for Portable {
     }
 
     fn kv_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>> {
-        Ok(Box::new(Cache { pages: Pages::new(shape, self.dtype, &self.device)?, shape }))
+        Ok(Box::new(Pages::new(shape, self.dtype, &self.device)?))
     }
 
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
@@ -86,8 +86,8 @@ impl Ops for Portable {
 
     fn gated(&self, x: &Tensor, activation: Activation) -> Result<Tensor> {
         let width = x.dim(D::Minus1)? / 2;
-        Ok((self.activate(&x.narrow(D::Minus1, 0, width)?, activation)?
-            * x.narrow(D::Minus1, width, width)?)?)
+        let gate = self.activate(&x.narrow(D::Minus1, 0, width)?, activation)?;
+        Ok((gate * x.narrow(D::Minus1, width, width)?)?)
     }
 
     fn attend_dense(&self, qkv: &Tensor, heads: usize, scale: f32) -> Result<Tensor> {
@@ -102,11 +102,8 @@ impl Ops for Portable {
 
     fn each(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
         let next = AtomicUsize::new(0);
-        let work = || {
-            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
-                .take_while(|index| *index < count)
-                .for_each(task)
-        };
+        let claim = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|index| *index < count);
+        let work = || std::iter::from_fn(claim).for_each(task);
         thread::scope(|scope| {
             // A thread costs about as much to start as a row does to sample.
             for _ in 1..self.threads.min(count.div_ceil(4)) {
@@ -139,30 +136,20 @@ impl Linear for Dense {
     }
 }
 
-struct Cache {
-    pages: Pages,
-    shape: KvShape,
-}
-
-impl KvCache for Cache {
+impl KvCache for Pages {
     fn copy_block(&mut self, source: BlockId, target: BlockId) -> Result<()> {
-        self.pages.copy_block(source.0, target.0)
+        self.copy(source.0, target.0)
     }
 
     fn begin<'a>(&'a mut self, sequences: &'a [Sequence<'a>]) -> Result<Box<dyn Pass + 'a>> {
-        Ok(Box::new(Step { paged: self.pages.begin(sequences)?, shape: self.shape }))
+        Ok(Box::new(self.step(sequences)?))
     }
 }
 
-struct Step<'a> {
-    paged: PagedStep<'a>,
-    shape: KvShape,
-}
-
-impl Pass for Step<'_> {
+impl Pass for PagedStep<'_> {
     fn attend(&mut self, layer: usize, qkv: &Tensor, attention: &Attention) -> Result<Tensor> {
         let (tokens, heads) = (qkv.dims2()?.0, attention.heads);
-        let KvShape { kv_heads, head_dim, .. } = self.shape;
+        let KvShape { kv_heads, head_dim, .. } = self.pages.shape;
         let qkv = qkv.reshape((tokens, heads + 2 * kv_heads, head_dim))?;
         let part = |first, count| qkv.narrow(1, first, count)?.contiguous();
         let (mut queries, mut keys) = (part(0, heads)?, part(heads, kv_heads)?);
@@ -170,9 +157,9 @@ impl Pass for Step<'_> {
             queries = ops::rms_norm(&queries, &norm.query, norm.eps)?;
             keys = ops::rms_norm(&keys, &norm.key, norm.eps)?;
         }
-        self.paged.write(layer, &rotate(&keys, attention.rotary)?, &part(heads + kv_heads, kv_heads)?)?;
+        self.write(layer, &rotate(&keys, attention.rotary)?, &part(heads + kv_heads, kv_heads)?)?;
         let queries = rotate(&queries, attention.rotary)?;
-        let mixed = self.paged.attend(layer, &queries, attention.scale, attention.window)?;
+        let mixed = self.attend_stored(layer, &queries, attention.scale, attention.window)?;
         Ok(mixed.reshape((tokens, heads * head_dim))?)
     }
 }

@@ -22,7 +22,9 @@ impl Distribution {
             Self { weights: vocabulary::weights(logits, peak, settings.temperature.recip().min(f32::MAX)) };
         let is_on = |share: f32| 0.0 < share && share < 1.0;
         if (1..logits.len()).contains(&(settings.top_k as usize)) {
-            this.keep_top(logits, settings.top_k as usize);
+            // By logits, because at a high temperature different logits round to one weight.
+            let top = ranking::largest(logits, settings.top_k as usize, f32::MIN);
+            this.keep_only(top.into_iter().map(|(id, _)| id));
         }
         if is_on(settings.top_p) {
             this.keep_from(this.nucleus_edge(settings.top_p));
@@ -48,11 +50,6 @@ impl Distribution {
         let mut kept = vec![0.0; self.weights.len()];
         ids.for_each(|id| kept[id as usize] = self.weights[id as usize]);
         self.weights = kept;
-    }
-
-    /// By logits, because at a high temperature different logits round to one weight.
-    fn keep_top(&mut self, logits: &[f32], count: usize) {
-        self.keep_only(ranking::largest(logits, count, f32::MIN).into_iter().map(|(id, _)| id));
     }
 
     /// The least weight among the fewest tokens that hold `share` of the total.

@@ -28,9 +28,7 @@ impl Sampler {
         let settings = admission.sampling.clone().unwrap_or_default();
         settings.check_ranges()?;
         let biased = settings.logit_bias.iter().map(|bias| &bias.token_id);
-        if let Some(id) = biased.chain(&admission.history).find(|&&id| id as usize >= vocab_size) {
-            return Err(format!("token {id} is outside the vocabulary of {vocab_size}"));
-        }
+        check_ids(biased.chain(&admission.history), vocab_size)?;
         Ok(Self { penalties: Penalties::new(&settings, admission), settings, id_limit })
     }
 
@@ -60,7 +58,7 @@ impl Sampler {
             None => ranking::first_at(logits, peak),
         };
         if let Some(penalties) = &mut self.penalties {
-            penalties.record(id);
+            penalties.count(id, true);
         }
         match (self.settings.logprobs(), distribution) {
             (Logprobs::Model, _) => self.score(model_logits, id),
@@ -97,6 +95,13 @@ impl Sampler {
 
     fn top_count(&self) -> usize {
         self.settings.top_logprobs as usize
+    }
+}
+
+pub fn check_ids<'a>(mut ids: impl Iterator<Item = &'a u32>, vocab_size: usize) -> Result<(), String> {
+    match ids.find(|&&id| id as usize >= vocab_size) {
+        Some(id) => Err(format!("token {id} is outside the vocabulary of {vocab_size}")),
+        None => Ok(()),
     }
 }
 

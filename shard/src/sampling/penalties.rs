@@ -36,11 +36,7 @@ impl Penalties {
         Some(penalties)
     }
 
-    pub fn record(&mut self, id: u32) {
-        self.count(id, true);
-    }
-
-    fn count(&mut self, id: u32, is_output: bool) {
+    pub fn count(&mut self, id: u32, is_output: bool) {
         let seen = self.seen.entry(id).or_default();
         seen.anywhere += 1;
         seen.counted += u32::from(is_output || self.window.is_some());

@@ -14,9 +14,9 @@ pub fn first_at(values: &[f32], peak: f32) -> u32 {
 }
 
 /// Up to `count` ids with their values, none below `floor`: largest first, and lowest id first in a tie.
-pub fn largest(values: &[f32], count: usize, floor: f32) -> Vec<(u32, f32)> {
+pub fn largest(values: &[f32], count: usize, mut floor: f32) -> Vec<(u32, f32)> {
     let order = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
-    let (mut kept, mut floor) = (Vec::new(), floor);
+    let mut kept = Vec::new();
     if count > 0 {
         scan_at_least(values, floor, |id, value| {
             kept.push((id as u32, value));
@@ -33,8 +33,6 @@ pub fn largest(values: &[f32], count: usize, floor: f32) -> Vec<(u32, f32)> {
 }
 
 pub fn likeliest(values: &[f32], count: usize, floor: f32, logprob: impl Fn(f32) -> f32) -> Vec<Candidate> {
-    largest(values, count, floor)
-        .into_iter()
-        .map(|(id, value)| Candidate { id, logprob: logprob(value) })
-        .collect()
+    let candidate = |(id, value)| Candidate { id, logprob: logprob(value) };
+    largest(values, count, floor).into_iter().map(candidate).collect()
 }

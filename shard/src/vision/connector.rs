@@ -38,14 +38,14 @@ impl Connector {
                 Self::PixelShuffle {
                     norm: Norm::load(loader, &format!("{encoder}.post_layernorm"), config)?,
                     factor,
-                    projection: loader.linear(&[&projection], hidden, inputs * factor * factor)?,
+                    projection: loader.linear(&projection, hidden, inputs * factor * factor)?,
                 }
             }
             ConnectorConfig::Projector { activation, biased } => {
                 let widths = Widths { inputs, middle: hidden, outputs: hidden, biased };
                 let path = format!("{root}multi_modal_projector");
                 Self::Projector {
-                    mlp: Block::mlp(loader, (&path, ["linear_1", "linear_2"]), widths, activation, split)?,
+                    mlp: Block::mlp(loader, &path, ["linear_1", "linear_2"], widths, activation, split)?,
                     newline: loader.tensor(&format!("{root}image_newline"), &[1, hidden])?,
                 }
             }

@@ -56,13 +56,13 @@ impl Encoder {
             halves.push((norm(&format!("{layer}.layer_norm1"))?, attention));
             let widths = Widths { inputs: width, middle: config.mlp_width, outputs: width, biased: true };
             let path = format!("{prefix}.{layer}.mlp");
-            let mlp = Block::mlp(loader, (&path, ["fc1", "fc2"]), widths, config.activation, split)?;
+            let mlp = Block::mlp(loader, &path, ["fc1", "fc2"], widths, config.activation, split)?;
             halves.push((norm(&format!("{layer}.layer_norm2"))?, mlp));
         }
         let patches = format!("{prefix}.embeddings.patch_embedding");
         Ok(Self {
             prefix,
-            patches: loader.linear(&[&patches], width, 3 * config.patch_size.pow(2))?,
+            patches: loader.linear(&patches, width, 3 * config.patch_size.pow(2))?,
             class: (config.tower == Tower::Clip).then(class).transpose()?,
             positions: positions.narrow(0, extra, side * side)?,
             halves,

@@ -9,7 +9,7 @@ use super::config::VisionConfig;
 use crate::model::Compute;
 use crate::ops::{Activation, Linear, Ops, Quantization};
 use crate::split::Split;
-use crate::weights::Loader;
+use crate::weights::{Loader, Part};
 
 const WHOLE: Split = Split { rank: 0, world_size: 1 };
 
@@ -59,21 +59,42 @@ impl Block {
         let middle = Middle::Attention { heads: heads.len(), scale: (head_dim as f32).sqrt().recip() };
         let widths =
             Widths { inputs: config.width, middle: config.width, outputs: config.width, biased: true };
-        let share =
-            Share { loader, path, widths, split, range: heads.start * head_dim..heads.end * head_dim };
-        share.block(&["q_proj", "k_proj", "v_proj"], middle, "out_proj")
+        let range = heads.start * head_dim..heads.end * head_dim;
+        Self::load(loader, path, (&["q_proj", "k_proj", "v_proj"], "out_proj"), widths, middle, split, range)
     }
 
     pub fn mlp(
         loader: &Loader,
-        (path, [first, second]): (&str, [&str; 2]),
+        path: &str,
+        [first, second]: [&str; 2],
         widths: Widths,
         activation: Activation,
         split: Split,
     ) -> Result<Self> {
         let split = if widths.middle < split.world_size { WHOLE } else { split };
-        let share = Share { loader, path, range: split.share(widths.middle), widths, split };
-        share.block(&[first], Middle::Activation(activation), second)
+        let range = split.share(widths.middle);
+        Self::load(loader, path, (&[first], second), widths, Middle::Activation(activation), split, range)
+    }
+
+    /// Loads this rank's `range` of the middle.
+    fn load(
+        loader: &Loader,
+        path: &str,
+        (firsts, second): (&[&str], &str),
+        Widths { inputs, middle: width, outputs, biased }: Widths,
+        middle: Middle,
+        split: Split,
+        range: Range<usize>,
+    ) -> Result<Self> {
+        let part = |name| Part { layer: format!("{path}.{name}"), outputs: width, rows: range.clone() };
+        let firsts: Vec<_> = firsts.iter().map(part).collect();
+        let (second, adds_bias) = (format!("{path}.{second}"), biased && split.rank == 0);
+        Ok(Self {
+            first: loader.column_parallel(&firsts, inputs, biased, Quantization::None)?,
+            middle,
+            second: loader.row_parallel(&second, outputs, (width, range), adds_bias, Quantization::None)?,
+            shared: split.world_size > 1,
+        })
     }
 
     pub fn apply(&self, Compute { ops, collective }: &Compute, x: &Tensor) -> Result<Tensor> {
@@ -84,41 +105,5 @@ impl Block {
         };
         let x = self.second.apply(&x)?;
         if self.shared { collective.all_reduce(x) } else { Ok(x) }
-    }
-}
-
-/// One rank's `range` of a block's middle.
-struct Share<'a> {
-    loader: &'a Loader<'a>,
-    path: &'a str,
-    widths: Widths,
-    split: Split,
-    range: Range<usize>,
-}
-
-impl Share<'_> {
-    fn block(self, firsts: &[&str], middle: Middle, second: &str) -> Result<Block> {
-        let Self { loader, path, widths, split, range } = self;
-        let matrix =
-            |name: &str, rows, columns| loader.checkpoint.matrix(&format!("{path}.{name}"), rows, columns);
-        let (mut weights, mut biases) = (Vec::new(), Vec::new());
-        for name in firsts {
-            weights
-                .push(matrix(&format!("{name}.weight"), widths.middle, widths.inputs)?.rows(range.clone()));
-            if widths.biased {
-                biases
-                    .extend(matrix(&format!("{name}.bias"), widths.middle, 1)?.rows(range.clone()).values()?);
-            }
-        }
-        let columns = matrix(&format!("{second}.weight"), widths.outputs, widths.middle)?.columns(range);
-        // The ranks' results are summed, so only one adds this bias.
-        let bias = || loader.values(&format!("{path}.{second}.bias"), widths.outputs);
-        let bias = (widths.biased && split.rank == 0).then(bias).transpose()?;
-        Ok(Block {
-            first: loader.pack(&weights, widths.biased.then_some(biases), Quantization::None)?,
-            middle,
-            second: loader.pack(&[columns], bias, Quantization::None)?,
-            shared: split.world_size > 1,
-        })
     }
 }

@@ -39,6 +39,7 @@ enum ImageSlot {
     Ready(Tensor),
 }
 
+#[derive(Default)]
 struct Progress {
     chunk: ImageChunk,
     pieces_done: usize,
@@ -74,14 +75,11 @@ impl Vision {
     }
 
     /// Why a request is malformed, if it is. A bad picture is not: it fails alone, in [`Self::encode`].
-    pub fn check(&self, request: &Encode) -> Result<(), String> {
+    pub fn check(&self, request: &Encode) -> Result<()> {
         let slot = request.image_slot;
         let held = self.slots.contains_key(&ImageSlotId(slot)) && !request.release.contains(&slot);
-        if request.image.is_some() || held {
-            Ok(())
-        } else {
-            Err(format!("image slot {slot} holds no image"))
-        }
+        ensure!(request.image.is_some() || held, "image slot {slot} holds no image");
+        Ok(())
     }
 
     /// Runs a checked request. An error here is the device's or another rank's.
@@ -92,10 +90,9 @@ impl Vision {
         if let Some(chunk) = request.image {
             self.slots.remove(&ImageSlotId(request.image_slot));
             if let Err(error) = self.model.check(&chunk) {
-                return Ok(Encoded { pieces_left: 0, error });
+                return Ok(Encoded { pieces_left: 0, error: error.to_string() });
             }
-            let progress =
-                Progress { chunk, pieces_done: 0, state: None, tapped: HashMap::new(), tiles: vec![] };
+            let progress = Progress { chunk, ..Progress::default() };
             self.slots.insert(ImageSlotId(request.image_slot), ImageSlot::Encoding(progress));
         }
 
@@ -107,9 +104,8 @@ impl Vision {
             self.model.run_piece(compute, progress)?;
         }
         if now == waiting {
-            *slot = ImageSlot::Ready(
-                self.model.connector.join(&progress.chunk, std::mem::take(&mut progress.tiles))?,
-            );
+            let tiles = std::mem::take(&mut progress.tiles);
+            *slot = ImageSlot::Ready(self.model.connector.join(&progress.chunk, tiles)?);
         }
         Ok(Encoded { pieces_left: u32::try_from(waiting - now)?, error: String::new() })
     }
@@ -121,26 +117,27 @@ impl Model {
     }
 
     /// Depends on the chunk and the config alone, so that all ranks refuse or none does.
-    fn check(&self, chunk: &ImageChunk) -> Result<(), String> {
+    fn check(&self, chunk: &ImageChunk) -> Result<()> {
         let ImageChunk { tile_size, grid_rows, grid_columns, features, .. } = *chunk;
-        let Some(layout) = self.connector.layout(&self.config, tile_size as usize) else {
-            return Err(format!("this model does not take tiles of {tile_size} pixels"));
-        };
+        let layout = self.connector.layout(&self.config, tile_size as usize);
+        let layout =
+            layout.with_context(|| format!("this model does not take tiles of {tile_size} pixels"))?;
         let (bytes, tiles) = (chunk.pixels.len(), chunk.tiles());
-        if (grid_rows == 0) != (grid_columns == 0) || chunk.height == 0 || chunk.width == 0 {
-            return Err("the image or its grid has a side of 0".to_owned());
-        }
-        if tiles.checked_mul(3 * (tile_size as usize).pow(2)) != Some(bytes) {
-            return Err(format!("{bytes} bytes of pixels are not {tiles} tiles of {tile_size} pixels"));
-        }
-        let per_channel = |values: &[f32]| values.len() == 3 && values.iter().all(|value| value.is_finite());
-        if !per_channel(&chunk.scale) || !per_channel(&chunk.shift) {
-            return Err("scale and shift must each be 3 finite numbers".to_owned());
-        }
-        match layout.count(chunk) {
-            count if count == features as usize => Ok(()),
-            count => Err(format!("the router expects {features} features, but the image has {count}")),
-        }
+        let has_area = (grid_rows == 0) == (grid_columns == 0) && chunk.height > 0 && chunk.width > 0;
+        ensure!(has_area, "the image or its grid has a side of 0");
+        let expected = tiles.checked_mul(3 * (tile_size as usize).pow(2));
+        ensure!(
+            expected == Some(bytes),
+            "{bytes} bytes of pixels are not {tiles} tiles of {tile_size} pixels"
+        );
+        let valid = |values: &[f32]| values.len() == 3 && values.iter().all(|value| value.is_finite());
+        ensure!(valid(&chunk.scale) && valid(&chunk.shift), "scale and shift must each be 3 finite numbers");
+        let count = layout.count(chunk);
+        ensure!(
+            count == features as usize,
+            "the router expects {features} features, but the image has {count}"
+        );
+        Ok(())
     }
 
     /// Embedding and projecting are cheap, so they join a tile's first and last piece and keep pieces alike.

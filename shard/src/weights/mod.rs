@@ -21,7 +21,7 @@ use crate::ops::{Linear, Ops, Quantization, Rows};
 pub struct Slice<'a> {
     file: &'a File,
     offset: u64,
-    element: Element,
+    pub element: Element,
     rows: usize,
     columns: usize,
     stride: usize,
@@ -34,10 +34,6 @@ impl Slice<'_> {
 
     pub fn columns(self, range: Range<usize>) -> Self {
         Self { offset: self.offset + self.bytes(range.start) as u64, columns: range.len(), ..self }
-    }
-
-    pub fn element(self) -> Element {
-        self.element
     }
 
     pub fn values(self) -> Result<Vec<f32>> {
@@ -68,6 +64,13 @@ impl Slice<'_> {
     }
 }
 
+/// Some rows of a stored layer that has `outputs` in all.
+pub struct Part {
+    pub layer: String,
+    pub outputs: usize,
+    pub rows: Range<usize>,
+}
+
 pub struct Loader<'a> {
     pub checkpoint: &'a Checkpoint,
     pub ops: &'a dyn Ops,
@@ -89,14 +92,41 @@ impl Loader<'_> {
         self.ops.tensor(self.values(name, shape.iter().product())?, shape)
     }
 
-    /// Stacks the whole of several layers of one shape, with their biases if they have any.
-    pub fn linear(&self, names: &[&str], outputs: usize, inputs: usize) -> Result<Box<dyn Linear>> {
-        let matrix = |name: &&str| self.checkpoint.matrix(&format!("{name}.weight"), outputs, inputs);
-        let parts = names.iter().map(matrix).collect::<Result<Vec<_>>>()?;
-        let biased = names.iter().any(|name| self.contains(&format!("{name}.bias")));
-        let biases = names.iter().map(|name| self.values(&format!("{name}.bias"), outputs));
-        let bias = biased.then(|| biases.collect::<Result<Vec<_>>>()).transpose()?;
-        self.pack(&parts, bias.map(|parts| parts.concat()), Quantization::None)
+    /// A whole layer, with its bias if it has one.
+    pub fn linear(&self, layer: &str, outputs: usize, inputs: usize) -> Result<Box<dyn Linear>> {
+        let biased = self.contains(&format!("{layer}.bias"));
+        self.row_parallel(layer, outputs, (inputs, 0..inputs), biased, Quantization::None)
+    }
+
+    /// A layer of which this rank computes some outputs: those of `parts`, stacked.
+    pub fn column_parallel(
+        &self,
+        parts: &[Part],
+        inputs: usize,
+        biased: bool,
+        quantization: Quantization,
+    ) -> Result<Box<dyn Linear>> {
+        let slice = |Part { layer, outputs, rows }: &Part, suffix: &str, columns| -> Result<Slice> {
+            Ok(self.checkpoint.matrix(&format!("{layer}.{suffix}"), *outputs, columns)?.rows(rows.clone()))
+        };
+        let weights = parts.iter().map(|part| slice(part, "weight", inputs)).collect::<Result<Vec<_>>>()?;
+        let biases = parts.iter().map(|part| slice(part, "bias", 1)?.values());
+        let bias = if biased { Some(biases.collect::<Result<Vec<_>>>()?.concat()) } else { None };
+        self.pack(&weights, bias, quantization)
+    }
+
+    /// A layer of which this rank reads some inputs. The ranks' results are summed, so only one adds the bias.
+    pub fn row_parallel(
+        &self,
+        layer: &str,
+        outputs: usize,
+        (inputs, columns): (usize, Range<usize>),
+        adds_bias: bool,
+        quantization: Quantization,
+    ) -> Result<Box<dyn Linear>> {
+        let weights = self.checkpoint.matrix(&format!("{layer}.weight"), outputs, inputs)?.columns(columns);
+        let bias = adds_bias.then(|| self.values(&format!("{layer}.bias"), outputs)).transpose()?;
+        self.pack(&[weights], bias, quantization)
     }
 
     /// Stacks slices of equal width into one layer.
@@ -107,18 +137,15 @@ impl Loader<'_> {
         quantization: Quantization,
     ) -> Result<Box<dyn Linear>> {
         let maps = parts.iter().map(|part| part.map()).collect::<Result<Vec<_>>>()?;
-        let views: Vec<_> = parts.iter().zip(&maps).map(|(part, map)| part.view(map)).collect();
+        let mut views: Vec<_> = parts.iter().zip(&maps).map(|(part, map)| part.view(map)).collect();
         let Some(element) = self.element.filter(|wanted| parts.iter().any(|part| part.element != *wanted))
         else {
             return self.ops.linear(&views, bias, quantization);
         };
         let converted: Vec<_> = views.iter().map(|view| elements::convert(view, element)).collect();
-        let views = views.iter().zip(&converted).map(|(view, bytes)| Rows {
-            bytes,
-            element,
-            stride: view.columns,
-            ..*view
-        });
-        self.ops.linear(&views.collect::<Vec<_>>(), bias, quantization)
+        for (view, bytes) in views.iter_mut().zip(&converted) {
+            *view = Rows { bytes, element, stride: view.columns, ..*view };
+        }
+        self.ops.linear(&views, bias, quantization)
     }
 }

@@ -1,19 +1,19 @@
 //! Runs one `Forward`: the pass, then the scores and samples that its rows ask for.
 
-use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
 use tengen_proto::step_request::Work;
-use tengen_proto::{BlockId, Forward, Mask, Row, RowOutput, Sampled, SlotId, StepRequest, Token};
+use tengen_proto::{BlockId, Forward, Mask, Row, RowOutput, Sample, Sampled, SlotId, StepRequest, Token};
 
 use super::validate::blocks_of;
-use super::{Fault, Next, Session, TEXT_ONLY, Worker};
+use super::{Fault, Next, Samplers, Session, TEXT_ONLY, Worker, malformed};
 use crate::model::Batch;
 use crate::ops::{Sequence, host};
 use crate::sampling::Sampler;
+use crate::split::Split;
 
 /// Prompts are scored this many logits at a time.
 const SCORED_LOGITS: usize = 1 << 22;
@@ -33,7 +33,6 @@ impl Worker {
         next: Next,
     ) -> Result<Sampled, Fault> {
         let (started, rows) = (Instant::now(), forward.rows.as_slice());
-        let malformed = |error: anyhow::Error| Fault::Malformed(format!("{error:#}"));
         let admitted =
             session.limits.check(forward, |slot| session.samplers.contains_key(&slot)).map_err(malformed)?;
         let batch = self.batch(rows, session.limits.longest).map_err(malformed)?;
@@ -71,23 +70,14 @@ impl Worker {
 
     /// The positions to sample come first among those wanted, and then the positions to score.
     fn batch<'a>(&self, rows: &'a [Row], longest: usize) -> Result<Batch<'a>> {
-        let mut batch = Batch {
-            tokens: Vec::new(),
-            sequences: Vec::new(),
-            images: Vec::new(),
-            wanted: Vec::new(),
-            longest,
-        };
+        let mut batch = Batch { longest, ..Batch::default() };
         let mut scored = Vec::new();
         for row in rows {
             let first = batch.tokens.len() as u32;
             let end = first + row.token_ids.len() as u32;
             batch.tokens.extend(&row.token_ids);
-            batch.sequences.push(Sequence {
-                start: row.start as usize,
-                len: row.token_ids.len(),
-                blocks: blocks_of(row),
-            });
+            let (start, len) = (row.start as usize, row.token_ids.len());
+            batch.sequences.push(Sequence { start, len, blocks: blocks_of(row) });
             batch.wanted.extend(end - row.samples..end);
             scored.extend(first..first + row.score_ids.len() as u32);
             for span in &row.images {
@@ -141,8 +131,8 @@ impl Worker {
             row.samples == 0 || !row.masked && sampler_of(&session.samplers, row).is_plain_greedy()
         };
         // Where only the best token matters, a GPU need not send the host its logits.
-        let all_compete =
-            self.split.last().share(self.decoder.config.vocab_size).start < session.limits.sampled_ids;
+        let last = Split { rank: self.split.world_size - 1, ..self.split };
+        let all_compete = last.share(self.decoder.config.vocab_size).start < session.limits.sampled_ids;
         if !self.capabilities.device_argmax || !all_compete || !rows.iter().all(greedy) {
             return Ok(collective.gather(&logits)?.map(SamplingInput::Logits));
         }
@@ -160,14 +150,12 @@ impl Worker {
         if masked == 0 {
             return Ok(Vec::new());
         }
-        match next()? {
-            Some(StepRequest { work: Some(Work::Sample(sample)) }) => match sample.masks.len() {
-                sent if sent == masked || sent == 0 && self.split.rank > 0 => Ok(sample.masks),
-                sent => {
-                    Err(Fault::Malformed(format!("the Sample has {sent} masks for {masked} masked rows")))
-                }
-            },
-            _ => Err(Fault::Malformed("a Forward with a masked row must be followed by a Sample".into())),
+        let Some(StepRequest { work: Some(Work::Sample(Sample { masks })) }) = next()? else {
+            return Err(malformed("a Forward with a masked row must be followed by a Sample"));
+        };
+        match masks.len() {
+            sent if sent == masked || sent == 0 && self.split.rank > 0 => Ok(masks),
+            sent => Err(malformed(format!("the Sample has {sent} masks for {masked} masked rows"))),
         }
     }
 
@@ -199,8 +187,6 @@ impl Worker {
         Ok(())
     }
 }
-
-type Samplers = HashMap<SlotId, Mutex<Sampler>>;
 
 /// The sampler of a checked row that samples or scores.
 fn sampler_of<'a>(samplers: &'a Samplers, row: &Row) -> MutexGuard<'a, Sampler> {

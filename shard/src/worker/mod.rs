@@ -4,6 +4,7 @@ mod forward;
 mod validate;
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -55,6 +56,10 @@ impl<E: Into<anyhow::Error>> From<E> for Fault {
     }
 }
 
+fn malformed(reason: impl Display) -> Fault {
+    Fault::Malformed(format!("{reason:#}"))
+}
+
 /// Waits for the stream's next request.
 pub type Next<'a> = &'a mut dyn FnMut() -> Result<Option<StepRequest>, Fault>;
 
@@ -73,9 +78,11 @@ pub struct Worker {
 struct Session {
     limits: Limits,
     cache: Box<dyn KvCache>,
-    /// Each is locked only by the one task that samples its row.
-    samplers: HashMap<SlotId, Mutex<Sampler>>,
+    samplers: Samplers,
 }
+
+/// Each is locked only by the one task that samples its row.
+type Samplers = HashMap<SlotId, Mutex<Sampler>>;
 
 impl Worker {
     pub fn load(
@@ -145,6 +152,7 @@ impl Worker {
 
     pub fn info(&self) -> InfoResponse {
         let (config, ops) = (&self.decoder.config, &self.compute.ops);
+        let token_bytes = config.hidden_size * ops.dtype().size_in_bytes();
         InfoResponse {
             rank: self.split.rank as u32,
             world_size: self.split.world_size as u32,
@@ -154,11 +162,7 @@ impl Worker {
             vocab_size: config.vocab_size as u32,
             context_length: config.context_length as u32,
             collective_id: self.compute.collective.id().to_vec().into(),
-            image_token_bytes: self
-                .vision
-                .as_ref()
-                .map_or(0, |_| config.hidden_size * ops.dtype().size_in_bytes())
-                as u32,
+            image_token_bytes: if self.vision.is_some() { token_bytes as u32 } else { 0 },
             parameters: self.parameters,
             cheap_step_tokens: self.capabilities.cheap_step_tokens,
             default_draft_tokens: self.capabilities.default_draft_tokens,
@@ -168,10 +172,8 @@ impl Worker {
 
     fn weight_type(&self) -> &'static str {
         let packed = self.options.device.dtype.map_or(self.decoder.stored, DType::from);
-        match (
-            self.options.quantize,
-            if self.capabilities.keeps_weight_type { packed } else { self.compute.ops.dtype() },
-        ) {
+        let dtype = if self.capabilities.keeps_weight_type { packed } else { self.compute.ops.dtype() };
+        match (self.options.quantize, dtype) {
             (Some(Quantize::Q8), _) => "q8",
             (Some(Quantize::Q4), _) => "q4",
             (None, DType::BF16) => "bfloat16",
@@ -183,7 +185,7 @@ impl Worker {
     /// Starts afresh: what an earlier router left in the cache and the slots is dropped.
     pub fn warm_up(&mut self, request: &WarmupRequest) -> Result<WarmupResponse, Fault> {
         if request.slots == 0 || request.max_step_tokens == 0 {
-            return Err(Fault::Malformed("slots and max_step_tokens must be above 0".into()));
+            return Err(malformed("slots and max_step_tokens must be above 0"));
         }
         self.session = None;
         if let Some(vision) = &mut self.vision {
@@ -245,18 +247,16 @@ impl Worker {
         let done = match request.work {
             Some(Work::Forward(forward)) => self.forward(&mut session, &forward, next).map(Done::Sampled),
             Some(Work::Encode(encode)) => self.encode(encode).map(Done::Encoded),
-            Some(Work::Sample(_)) => {
-                Err(Fault::Malformed("a Sample must follow a Forward with a masked row".into()))
-            }
-            None => Err(Fault::Malformed("the request has no work that this shard knows".into())),
+            Some(Work::Sample(_)) => Err(malformed("a Sample must follow a Forward with a masked row")),
+            None => Err(malformed("the request has no work that this shard knows")),
         };
         self.session = Some(session);
         Ok(StepResponse { done: Some(done?) })
     }
 
     fn encode(&mut self, request: Encode) -> Result<Encoded, Fault> {
-        let vision = self.vision.as_mut().ok_or_else(|| Fault::Malformed(TEXT_ONLY.into()))?;
-        vision.check(&request).map_err(Fault::Malformed)?;
+        let vision = self.vision.as_mut().ok_or_else(|| malformed(TEXT_ONLY))?;
+        vision.check(&request).map_err(malformed)?;
         Ok(vision.encode(&self.compute, request)?)
     }
 }

@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use tengen_proto::{BLOCK_TOKENS, Forward, Row, SlotId, WarmupRequest};
+use anyhow::{Context, Error, Result, ensure};
+use tengen_proto::{BLOCK_TOKENS, BlockCopy, Forward, Row, SlotId, WarmupRequest};
 
 use crate::config::Config;
-use crate::sampling::Sampler;
+use crate::sampling::{Sampler, check_ids};
 use crate::sizing;
 
 /// What the model and `Warmup` allow.
@@ -42,20 +42,13 @@ impl Limits {
         forward: &Forward,
         admitted: impl Fn(SlotId) -> bool,
     ) -> Result<Vec<(SlotId, Sampler)>> {
-        for (index, copy) in forward.copies.iter().enumerate() {
-            self.check_blocks(&[copy.source, copy.target]).with_context(|| format!("copies[{index}]"))?;
-            ensure!(
-                copy.source != copy.target,
-                "copies[{index}]: block {} is copied onto itself",
-                copy.source
-            );
+        for (index, &BlockCopy { source, target }) in forward.copies.iter().enumerate() {
+            self.check_blocks(&[source, target]).with_context(|| format!("copies[{index}]"))?;
+            ensure!(source != target, "copies[{index}]: block {source} is copied onto itself");
         }
         let tokens: usize = forward.rows.iter().map(|row| row.token_ids.len()).sum();
-        ensure!(
-            tokens <= self.step_tokens,
-            "{tokens} tokens are more than max_step_tokens, {}",
-            self.step_tokens
-        );
+        let max = self.step_tokens;
+        ensure!(tokens <= max, "{tokens} tokens are more than max_step_tokens, {max}");
 
         let (mut slots, mut written, mut samplers) = (HashSet::new(), HashSet::new(), Vec::new());
         for (index, row) in forward.rows.iter().enumerate() {
@@ -67,8 +60,7 @@ impl Limits {
                 }
                 if let Some(admission) = &row.admission {
                     let sampler = Sampler::admit(admission, self.vocab_size, self.sampled_ids);
-                    samplers
-                        .push((SlotId(row.slot), sampler.map_err(|reason| anyhow!("admission: {reason}"))?));
+                    samplers.push((SlotId(row.slot), sampler.map_err(Error::msg).context("admission")?));
                 } else if row.samples > 0 || !row.score_ids.is_empty() {
                     ensure!(admitted(SlotId(row.slot)), "slot {} has had no admission", row.slot);
                 }
@@ -80,30 +72,16 @@ impl Limits {
     }
 
     fn check_row(&self, row: &Row) -> Result<()> {
-        let count = row.token_ids.len();
+        let (count, scores, blocks) = (row.token_ids.len(), row.score_ids.len(), row.blocks.len());
         let end = row.start as usize + count;
         ensure!(row.slot < self.slots, "slot {} is not below {}", row.slot, self.slots);
         ensure!(count > 0, "it has no tokens");
         ensure!(end <= self.longest, "it ends at position {end}, past the limit of {}", self.longest);
-        ensure!(
-            end <= row.blocks.len() * BLOCK_TOKENS,
-            "{} blocks cannot hold {end} tokens",
-            row.blocks.len()
-        );
+        ensure!(end <= blocks * BLOCK_TOKENS, "{blocks} blocks cannot hold {end} tokens");
         self.check_blocks(&row.blocks)?;
-        for id in row.token_ids.iter().chain(&row.score_ids) {
-            ensure!(
-                (*id as usize) < self.vocab_size,
-                "token {id} is outside the vocabulary of {}",
-                self.vocab_size
-            );
-        }
+        check_ids(row.token_ids.iter().chain(&row.score_ids), self.vocab_size).map_err(Error::msg)?;
         ensure!(row.samples as usize <= count, "it asks for {} samples from {count} tokens", row.samples);
-        ensure!(
-            row.score_ids.len() <= count,
-            "it asks for {} scores from {count} tokens",
-            row.score_ids.len()
-        );
+        ensure!(scores <= count, "it asks for {scores} scores from {count} tokens");
         ensure!(!row.masked || row.samples == 1, "a masked row takes one sample, not {}", row.samples);
         for span in &row.images {
             let end = span.offset as usize + span.length as usize;

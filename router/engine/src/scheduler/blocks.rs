@@ -25,6 +25,7 @@ pub struct BlockUsage {
     pub free: usize,
 }
 
+#[derive(Default)]
 pub struct BlockPool {
     capacity: usize,
     /// Every block that has ever been lent. The shards have touched no others.
@@ -38,14 +39,7 @@ pub struct BlockPool {
 
 impl BlockPool {
     pub fn new(capacity: usize) -> Self {
-        Self {
-            capacity,
-            touched: Vec::new(),
-            freed: Vec::new(),
-            by_hash: HashMap::new(),
-            evictable: BTreeMap::new(),
-            releases: 0,
-        }
+        Self { capacity, ..Self::default() }
     }
 
     pub fn usage(&self) -> BlockUsage {

@@ -163,13 +163,8 @@ impl Kernels {
         let mut cache = KvCache::new(blocks.len(), heads, head_dim)?;
         let attention =
             Attention { heads, scale, window: None, rotary: Rotary { cos: &[], sin: &[] }, qk_norm: None };
-        Ok(self.attend_with(
-            qkv,
-            &mut cache,
-            &[Sequence { start: 0, len, blocks: &blocks }],
-            &attention,
-            false,
-        ))
+        let sequence = Sequence { start: 0, len, blocks: &blocks };
+        Ok(self.attend_with(qkv, &mut cache, &[sequence], &attention, false))
     }
 
     fn attend_with(
@@ -223,10 +218,9 @@ impl Kernels {
         let mut partials = partials.iter();
         for task in &tasks {
             let mut merged = Partials::new(task.rows.len(), job.cache.layout.padded_dim());
-            partials
-                .by_ref()
-                .take(job.segments(task).len())
-                .for_each(|later| merged.merge(0, later, task.rows.len()));
+            for later in partials.by_ref().take(job.segments(task).len()) {
+                merged.merge(0, later, task.rows.len());
+            }
             // SAFETY: this thread alone writes.
             unsafe { job.finish(task, &merged, &out) };
         }

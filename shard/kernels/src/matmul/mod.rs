@@ -199,7 +199,7 @@ impl Kernels {
         assert!(x.len().is_multiple_of(depth), "the input is not whole rows");
         assert!(bias.is_none_or(|bias| bias.len() == matrix.rows()), "the bias has the wrong length");
         let rows = x.len() / depth;
-        match matrix.format() {
+        match matrix.format {
             Format::Bf16 => self.multiply(&dense::Dense::<dense::Bf16>::new(x, depth), rows, matrix, bias),
             Format::F16 => self.multiply(&dense::Dense::<dense::F16>::new(x, depth), rows, matrix, bias),
             Format::F32 => self.multiply(&dense::Dense::<dense::F32>::new(x, depth), rows, matrix, bias),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::PoisonError;
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
 use super::PANEL;
@@ -86,7 +86,7 @@ const fn bf16_place(output: usize) -> usize {
 /// A weight as `Kernels::linear` reads it.
 pub struct PackedMatrix {
     region: Region,
-    format: Format,
+    pub(super) format: Format,
     rows: usize,
     columns: usize,
 }
@@ -105,10 +105,6 @@ impl PackedMatrix {
     /// The bytes that it occupies.
     pub fn size(&self) -> usize {
         self.region.bytes().len()
-    }
-
-    pub(super) fn format(&self) -> Format {
-        self.format
     }
 
     #[inline(always)]
@@ -163,7 +159,7 @@ fn copy_floats(sources: &[Source], panel: &mut [u8]) {
 }
 
 #[inline(always)]
-fn quantize<S: Simd, B: Quantize + Pod>(s: S, sources: &[Source], columns: usize, panel: &mut [u8]) {
+fn quantize<S: Simd, B: Quantize>(s: S, sources: &[Source], columns: usize, panel: &mut [u8]) {
     for (index, block) in cast_slice_mut::<_, B>(panel).iter_mut().enumerate() {
         let mut group: Group = [[0.0; PANEL]; GROUP];
         for (output, (bytes, element)) in sources.iter().enumerate() {

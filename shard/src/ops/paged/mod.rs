@@ -19,7 +19,7 @@ use candle_core::{DType, Device, Tensor};
 use tengen_kernels::Sequence;
 use tengen_proto::BLOCK_TOKENS;
 
-use self::plain::Plain;
+use self::plain::{MAX_TILE_VALUES, Plain};
 use self::varlen::Varlen;
 use self::write::Writes;
 use super::KvShape;
@@ -27,7 +27,7 @@ use super::KvShape;
 /// Every layer's keys and values.
 pub struct Pages {
     layers: Vec<LayerPages>,
-    shape: KvShape,
+    pub shape: KvShape,
     device: Device,
 }
 
@@ -55,7 +55,7 @@ impl Pages {
         Ok(Self { layers, shape, device: device.clone() })
     }
 
-    pub fn copy_block(&self, source: u32, target: u32) -> Result<()> {
+    pub fn copy(&self, source: u32, target: u32) -> Result<()> {
         let source = Tensor::new(&[source], &self.device)?;
         for pages in self.layers.iter().flat_map(|layer| [&layer.keys, &layer.values]) {
             pages.slice_set(&pages.index_select(&source, 0)?, 0, target as usize)?;
@@ -64,7 +64,7 @@ impl Pages {
     }
 
     /// Works out, once, what all layers of a step share.
-    pub fn begin(&self, sequences: &[Sequence]) -> Result<PagedStep<'_>> {
+    pub fn step(&self, sequences: &[Sequence]) -> Result<PagedStep<'_>> {
         let varlen = Varlen::new(sequences);
         Ok(PagedStep {
             pages: self,
@@ -79,7 +79,7 @@ impl Pages {
 
 /// One step's use of the [`Pages`].
 pub struct PagedStep<'a> {
-    pages: &'a Pages,
+    pub pages: &'a Pages,
     varlen: Varlen,
     writes: Writes,
     #[cfg(feature = "flash-attn")]
@@ -98,7 +98,7 @@ impl PagedStep<'_> {
 
     /// Causal attention of `(tokens, heads, head_dim)` over what is stored, in the same shape.
     /// `heads` is a multiple of `kv_heads`. `window` counts a token's own position.
-    pub fn attend(
+    pub fn attend_stored(
         &mut self,
         layer: usize,
         queries: &Tensor,
@@ -113,13 +113,10 @@ impl PagedStep<'_> {
         }
         let plain = match self.plain.entry(window_left) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Plain::new(
-                &self.varlen,
-                window_left,
-                queries.dim(1)?,
-                &pages.keys,
-                plain::ROOM,
-            )?),
+            Entry::Vacant(entry) => {
+                let heads = queries.dim(1)?;
+                entry.insert(Plain::new(&self.varlen, window_left, heads, &pages.keys, MAX_TILE_VALUES)?)
+            }
         };
         plain.attend(queries, pages, scale)
     }

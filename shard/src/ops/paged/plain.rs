@@ -10,7 +10,7 @@ use super::LayerPages;
 use super::varlen::{Varlen, lengths, slot};
 
 /// The most values in one tile's scores, or in its copy of the keys.
-pub const ROOM: usize = 1 << 26;
+pub const MAX_TILE_VALUES: usize = 1 << 26;
 
 /// `index_select` turns this index into zeros. Padding must not read stale pages: they could hold
 /// another sequence's NaN, which survives a weight of zero.
@@ -56,14 +56,11 @@ impl Plain {
                 let end = key_count.min(start + most_queries);
                 let run = Run { queries: start..end, keys: first_key(start)..end, blocks };
                 let values_per_key = (heads * run.queries.len()).max(kv_heads * head_dim);
+                let fits = |tile: &[Run]| {
+                    (tile.len() + 1) * widest(tile).max(run.keys.len()) * values_per_key <= room
+                };
                 match tiles.last_mut() {
-                    Some(tile)
-                        if tile[0].queries.len() == run.queries.len()
-                            && (tile.len() + 1) * widest(tile).max(run.keys.len()) * values_per_key
-                                <= room =>
-                    {
-                        tile.push(run)
-                    }
+                    Some(tile) if tile[0].queries.len() == run.queries.len() && fits(tile) => tile.push(run),
                     _ => tiles.push(vec![run]),
                 }
             }
@@ -112,11 +109,8 @@ impl Plain {
         let group = heads / kv_heads;
         let fetch = |pages: &Tensor| {
             let rows = pages.reshape((blocks * BLOCK_TOKENS * kv_heads, head_dim))?;
-            rows.index_select(&tile.sources, 0)?.to_dtype(DType::F32)?.reshape((
-                runs * kv_heads,
-                keys,
-                head_dim,
-            ))
+            let rows = rows.index_select(&tile.sources, 0)?.to_dtype(DType::F32)?;
+            rows.reshape((runs * kv_heads, keys, head_dim))
         };
         // The query heads that share a KV head become rows of one matrix, so no key is repeated.
         let queries = queries
@@ -126,10 +120,8 @@ impl Plain {
             .reshape((runs * kv_heads, group * count, head_dim))?;
         let shape = (runs, kv_heads, group, count, keys);
         let scores = queries.matmul(&fetch(&pages.keys)?.t()?)?.reshape(shape)?;
-        let scores = tile
-            .visible
-            .broadcast_as(shape)?
-            .where_cond(&scores, &self.minus_infinity.broadcast_as(shape)?)?;
+        let visible = tile.visible.broadcast_as(shape)?;
+        let scores = visible.where_cond(&scores, &self.minus_infinity.broadcast_as(shape)?)?;
         let weights = candle_nn::ops::softmax_last_dim(&scores)?.reshape((runs * kv_heads, (), keys))?;
         let mixed = weights.matmul(&fetch(&pages.values)?)?.reshape((runs, heads, count, head_dim))?;
         Ok(mixed.transpose(1, 2)?.reshape((runs * count, heads, head_dim))?)

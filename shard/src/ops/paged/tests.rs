@@ -70,7 +70,7 @@ fn check(Case { device, dtype, head_dim, window, room, tolerance }: Case) {
     let mut histories: [Vec<Token>; 5] = Default::default();
     for (number, counts) in STEPS.into_iter().enumerate() {
         // Move one sequence's first block to the spare one, as sharing a prompt does.
-        pages.copy_block(blocks[number % 5 * BLOCKS_EACH], blocks[5 * BLOCKS_EACH]).unwrap();
+        pages.copy(blocks[number % 5 * BLOCKS_EACH], blocks[5 * BLOCKS_EACH]).unwrap();
         blocks.swap(number % 5 * BLOCKS_EACH, 5 * BLOCKS_EACH);
 
         let (mut sequences, mut tokens, mut wanted) = (Vec::new(), Vec::new(), Vec::new());
@@ -90,10 +90,10 @@ fn check(Case { device, dtype, head_dim, window, room, tolerance }: Case) {
             let rows: Vec<_> = tokens.iter().map(|token| token[part].clone()).collect();
             Tensor::new(rows, &device).unwrap().to_dtype(dtype).unwrap()
         });
-        let mut step = pages.begin(&sequences).unwrap();
+        let mut step = pages.step(&sequences).unwrap();
         step.write(1, &keys, &values).unwrap();
         let mixed = match room {
-            None => step.attend(1, &queries, scale, window),
+            None => step.attend_stored(1, &queries, scale, window),
             Some(room) => Plain::new(
                 &step.varlen,
                 super::varlen::window_left(window),
