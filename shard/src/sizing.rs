@@ -8,7 +8,7 @@ use crate::config::Config;
 use crate::memory::Bytes;
 use crate::options::{Quantize, ShardOptions};
 
-/// On a CPU, the prefix cache would in time fill any room that it is given. So unless one sequence
+/// On a CPU, the prefix cache would in time fill any memory that it is given. So unless one sequence
 /// needs more, it is given this many tokens.
 const DEFAULT_HOST_TOKENS: usize = 65_536;
 /// Attention's tiles, cuBLAS's workspace and the allocator's slack.
@@ -59,7 +59,7 @@ pub struct KvMemory {
 impl KvMemory {
     pub fn blocks(&self, config: &Config, request: &WarmupRequest) -> Result<usize> {
         let fitting = |bytes: u64| ((bytes / self.block_bytes) as usize).min(self.max_blocks);
-        // On a CPU the router lives in the same memory, and a step's needs come and go.
+        // On a CPU the router lives in the same memory, and a step needs scratch space.
         let usable = match self.on_gpu {
             true => self.free.saturating_sub(GPU_RESERVE + step_bytes(config, request)),
             false => self.free / 10 * 8,
@@ -70,8 +70,8 @@ impl KvMemory {
             0 if self.on_gpu => most.max(1),
             0 => {
                 let asked_for = if request.max_sequence_tokens > 0 { sequence.min(most) } else { 0 };
-                let roomy = sequence.max(DEFAULT_HOST_TOKENS / BLOCK_TOKENS).min(fitting(self.free / 2));
-                roomy.max(asked_for).max(1)
+                let default = sequence.max(DEFAULT_HOST_TOKENS / BLOCK_TOKENS).min(fitting(self.free / 2));
+                default.max(asked_for).max(1)
             }
             asked => asked,
         };
@@ -129,8 +129,8 @@ mod tests {
     fn the_cache_follows_free_memory_up_to_a_bound() {
         let config = parse(json!({"model_type": "llama", "max_position_embeddings": 32_000}));
         let blocks = |free, blocks, max_sequence_tokens| {
-            let room = KvMemory { free, on_gpu: false, block_bytes: 100, max_blocks: usize::MAX };
-            room.blocks(&config, &WarmupRequest { blocks, max_sequence_tokens, ..Default::default() }).ok()
+            let memory = KvMemory { free, on_gpu: false, block_bytes: 100, max_blocks: usize::MAX };
+            memory.blocks(&config, &WarmupRequest { blocks, max_sequence_tokens, ..Default::default() }).ok()
         };
         assert_eq!(blocks(1 << 40, 0, 0), Some(2048));
         assert_eq!(blocks(100_000, 0, 0), Some(500));

@@ -53,7 +53,7 @@ impl Split {
     /// This rank's part of an MLP's width or of the vocabulary.
     pub fn share(self, total: usize) -> Range<usize> {
         let grain = if total >= GRAIN * self.world_size { GRAIN } else { 1 };
-        // Counted from the end, as the first ranks have the spare heads and rank 0 also samples.
+        // The last ranks get the larger shares, as the first have any extra heads and rank 0 also samples.
         let grains = total.div_ceil(grain);
         let part = piece(grains, self.world_size, self.world_size - 1 - self.rank);
         (grains - part.end) * grain..((grains - part.start) * grain).min(total)

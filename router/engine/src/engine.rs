@@ -17,9 +17,9 @@ use crate::shards::Shards;
 use crate::{EngineOptions, Failure, Generation, Job, Rejection, generation};
 
 /// A backstop behind the router's own limit on requests.
-const MOST_OPEN_GENERATIONS: usize = 1 << 14;
-/// The most that a back end may call cheap, since `Warmup` bounds the size of a step.
-const MOST_CHEAP_TOKENS: u32 = 64;
+const MAX_OPEN_GENERATIONS: usize = 1 << 14;
+/// Caps a back end's `cheap_step_tokens`, since `Warmup` bounds the size of a step.
+const MAX_CHEAP_TOKENS: u32 = 64;
 
 /// What the engine needs to start.
 #[derive(Clone, Debug)]
@@ -31,7 +31,7 @@ pub struct Config {
     pub max_total_tokens: Option<u32>,
 }
 
-/// What the shards turned out to have room for.
+/// The token limits that the model, the flags and the memory of the shards allow.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// Prompt and output of one sequence: the least of the model's context, the KV cache and the
@@ -89,7 +89,7 @@ impl Engine {
         }
         self.loaded.bounds.check(&job).map_err(Rejection::Invalid)?;
         let Job { prompt, images, choices, max_tokens, eos_ids, score_prompt } = job;
-        if self.link.commands.strong_count() + choices.len() > MOST_OPEN_GENERATIONS {
+        if self.link.commands.strong_count() + choices.len() > MAX_OPEN_GENERATIONS {
             return Err(Rejection::Overloaded);
         }
         let max_tokens = max_tokens.min(self.limits().max_total_tokens - prompt.len());
@@ -127,7 +127,7 @@ impl Engine {
     }
 }
 
-/// The life of the engine's thread.
+/// What the engine's thread runs, from start-up to shutdown.
 async fn run(
     sockets: Vec<PathBuf>,
     config: Config,
@@ -149,7 +149,7 @@ async fn run(
             _ = failure.wait() => {}
         }
     };
-    // A task runs as soon as the connection wakes it; this future would wait for another system call.
+    // Spawned, since a woken task runs at once, while `block_on` polls its future only after a system call.
     if ready.send(loaded).is_ok()
         && let Err(panic) = tokio::spawn(drive).await
     {
@@ -159,14 +159,14 @@ async fn run(
 
 async fn start(sockets: Vec<PathBuf>, config: &Config) -> Result<(Shards, Settings, Loaded), String> {
     let options = &config.options;
-    let most_draft_tokens = MOST_CHEAP_TOKENS.max(MAX_DRAFT_TOKENS as u32);
+    let max_draft_tokens = MAX_CHEAP_TOKENS.max(MAX_DRAFT_TOKENS as u32);
     let warmup = WarmupRequest {
         blocks: options.max_batch_total_tokens.unwrap_or(0).div_ceil(BLOCK_TOKENS as u32),
         slots: options.max_batch_size,
         // A step has drafts or prompts, never both.
         max_step_tokens: options
             .max_batch_prefill_tokens
-            .max(most_draft_tokens)
+            .max(max_draft_tokens)
             .saturating_add(options.max_batch_size),
         tokenizer_vocab_size: config.tokenizer_vocab_size,
         max_sequence_tokens: config.max_total_tokens.unwrap_or(0),
@@ -174,7 +174,7 @@ async fn start(sockets: Vec<PathBuf>, config: &Config) -> Result<(Shards, Settin
     };
     let (shards, info, blocks) = Shards::connect(sockets, warmup, options).await?;
 
-    let cheap_tokens = Some(info.cheap_step_tokens).filter(|tokens| (1..MOST_CHEAP_TOKENS).contains(tokens));
+    let cheap_tokens = Some(info.cheap_step_tokens).filter(|tokens| (1..MAX_CHEAP_TOKENS).contains(tokens));
     let speculate =
         options.speculate.unwrap_or(info.default_draft_tokens.min(MAX_DRAFT_TOKENS as u32)) as usize;
     let settings = Settings {
@@ -183,7 +183,7 @@ async fn start(sockets: Vec<PathBuf>, config: &Config) -> Result<(Shards, Settin
         max_prefill_tokens: options.max_batch_prefill_tokens as usize,
         prefix_caching: options.prefix_caching,
         speculate,
-        cheap_tokens: (cheap_tokens.unwrap_or(MOST_CHEAP_TOKENS) as usize).max(speculate + 1),
+        cheap_tokens: (cheap_tokens.unwrap_or(MAX_CHEAP_TOKENS) as usize).max(speculate + 1),
         image_cache_bytes: (options.image_cache_size as usize) << 20,
         image_token_bytes: info.image_token_bytes as usize,
         parameters: info.parameters,

@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 
 use crate::link::{Command, Link};
 use crate::scheduler::SequenceId;
-use crate::sender::{Delivery, EventSender, MOST_UNREAD};
+use crate::sender::{Delivery, EventSender, MAX_UNREAD};
 use crate::{Event, Failure, Timings};
 
 /// One choice's events. It is paused while nobody reads it, and cancelled when dropped.
@@ -48,7 +48,7 @@ impl Stream for Generation {
         }
         let failure = match ready!(self.deliveries.poll_recv(context)) {
             Some(Delivery::Event(event, timings)) => {
-                if self.unread.fetch_sub(1, Ordering::SeqCst) == MOST_UNREAD / 2 {
+                if self.unread.fetch_sub(1, Ordering::SeqCst) == MAX_UNREAD / 2 {
                     self.link.send(Command::CaughtUp(self.id));
                 }
                 self.timings = timings;

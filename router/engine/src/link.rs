@@ -15,7 +15,7 @@ pub enum Command {
         senders: Vec<EventSender>,
     },
     Cancel(SequenceId),
-    /// A reader has worked off half of a full backlog.
+    /// A reader has read half of a full backlog, so its choice may resume.
     CaughtUp(SequenceId),
 }
 

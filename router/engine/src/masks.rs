@@ -9,18 +9,18 @@ use tengen_proto::{Mask, Sample};
 use crate::Constraint;
 use crate::scheduler::SequenceId;
 
-/// A mask takes far less than a pass, so a few are not worth another thread.
-const MASKS_FOR_ONE_THREAD: usize = 16;
+/// A mask takes far less time than a forward pass, so one thread computes this many.
+const MASKS_PER_TASK: usize = 16;
 
 struct ConstraintState {
     constraint: Box<dyn Constraint>,
     /// The token sampled under the last mask.
-    unseen: Option<u32>,
+    last_token: Option<u32>,
 }
 
 impl ConstraintState {
     fn next_mask(&mut self) -> Result<Vec<u8>, String> {
-        if let Some(token) = self.unseen.take() {
+        if let Some(token) = self.last_token.take() {
             self.constraint.accept(token)?;
         }
         let mask = self.constraint.mask()?;
@@ -36,7 +36,7 @@ pub struct Masks(HashMap<SequenceId, ConstraintState>);
 
 impl Masks {
     pub fn insert(&mut self, id: SequenceId, constraint: Box<dyn Constraint>) {
-        self.0.insert(id, ConstraintState { constraint, unseen: None });
+        self.0.insert(id, ConstraintState { constraint, last_token: None });
     }
 
     pub fn remove(&mut self, id: SequenceId) {
@@ -45,7 +45,7 @@ impl Masks {
 
     pub fn sampled(&mut self, id: SequenceId, token: u32) {
         if let Some(state) = self.0.get_mut(&id) {
-            state.unseen = Some(token);
+            state.last_token = Some(token);
         }
     }
 
@@ -54,7 +54,7 @@ impl Masks {
         &mut self,
         ids: &[SequenceId],
     ) -> Result<(Sample, HashMap<SequenceId, String>), String> {
-        let tasks = ids.chunks(MASKS_FOR_ONE_THREAD).map(|ids| {
+        let tasks = ids.chunks(MASKS_PER_TASK).map(|ids| {
             let states: Vec<_> = ids.iter().filter_map(|id| self.0.remove_entry(id)).collect();
             let advance = |(id, mut state): (_, ConstraintState)| {
                 let mask = catch_unwind(AssertUnwindSafe(|| state.next_mask()));

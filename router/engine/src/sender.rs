@@ -10,14 +10,14 @@ use crate::scheduler::Update;
 use crate::{Event, Timings};
 
 /// A choice with this many unread events is paused until half of them have been read.
-pub const MOST_UNREAD: usize = 256;
+pub const MAX_UNREAD: usize = 256;
 
 pub enum Delivery {
     Event(Event, Timings),
     Ended(Result<(), String>),
 }
 
-/// Writing never waits: pausing is what bounds the channel.
+/// Writing never waits. The channel stays bounded because a choice with a full backlog is paused.
 pub(crate) struct EventSender {
     deliveries: mpsc::UnboundedSender<Delivery>,
     unread: Arc<AtomicUsize>,
@@ -57,6 +57,6 @@ impl EventSender {
     }
 
     pub fn is_backed_up(&self) -> bool {
-        self.unread.load(Ordering::SeqCst) >= MOST_UNREAD
+        self.unread.load(Ordering::SeqCst) >= MAX_UNREAD
     }
 }

@@ -60,7 +60,7 @@ fn normal_cdf<S: Simd>(s: S, x: S::Floats) -> S::Floats {
 
 /// One over the root mean square of `x - centre`.
 #[inline(always)]
-pub(crate) fn inverse_deviation<S: Simd>(s: S, x: &[f32], centre: f32, eps: f32) -> f32 {
+pub(crate) fn inverse_rms<S: Simd>(s: S, x: &[f32], centre: f32, eps: f32) -> f32 {
     let squares = math::sum_of(
         s,
         x,
@@ -91,7 +91,7 @@ impl Kernels {
     pub fn rms_norm(&self, x: &[f32], weight: &[f32], eps: f32) -> Vec<f32> {
         self.map_rows(x, weight.len(), weight.len(), |x, out| {
             with_simd!(self.isa, |s| {
-                let scale = inverse_deviation(s, x, 0.0, eps);
+                let scale = inverse_rms(s, x, 0.0, eps);
                 for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
                     *out = x * scale * weight;
                 }
@@ -105,7 +105,7 @@ impl Kernels {
         self.map_rows(x, weight.len(), weight.len(), |x, out| {
             with_simd!(self.isa, |s| {
                 let mean = math::sum_of(s, x, 0.0, |x| x) / x.len() as f32;
-                let scale = inverse_deviation(s, x, mean, eps);
+                let scale = inverse_rms(s, x, mean, eps);
                 for (((out, x), weight), bias) in out.iter_mut().zip(x).zip(weight).zip(bias) {
                     *out = (x - mean) * scale * weight + bias;
                 }

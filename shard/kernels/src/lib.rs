@@ -1,7 +1,7 @@
 //! tengen's threaded CPU kernels. They work on slices, and know nothing of models or tensors.
 //!
 //! Every sum runs in an order that depends neither on the other rows of a batch nor on the thread
-//! count, so a row gives the same bits alone and in a crowd. Kernels assert their shapes.
+//! count, so a row gives the same bits alone and in a batch. Kernels assert their shapes.
 
 mod attention;
 mod elementwise;

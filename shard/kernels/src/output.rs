@@ -10,17 +10,17 @@ use crate::pool::Pool;
 /// Less work than this is not worth another thread's time.
 const TASK_ELEMENTS: usize = 4096;
 
-/// A buffer on loan to several threads, which must keep out of each other's parts.
-pub(crate) struct Lent<'a, T> {
+/// A mutable buffer that several threads write, each to parts that no other touches.
+pub(crate) struct SharedMut<'a, T> {
     start: *mut T,
     len: usize,
     borrow: PhantomData<&'a mut [T]>,
 }
 
 // SAFETY: the methods that reach the elements require that no two threads reach the same one.
-unsafe impl<T: Send> Sync for Lent<'_, T> {}
+unsafe impl<T: Send> Sync for SharedMut<'_, T> {}
 
-impl<'a, T> Lent<'a, T> {
+impl<'a, T> SharedMut<'a, T> {
     pub fn new(buffer: &'a mut [T]) -> Self {
         Self { start: buffer.as_mut_ptr(), len: buffer.len(), borrow: PhantomData }
     }
@@ -40,9 +40,9 @@ impl<'a, T> Lent<'a, T> {
 ///
 /// # Safety
 /// `write` must initialise all `len` elements.
-pub(crate) unsafe fn written_by<T>(len: usize, write: impl FnOnce(&Lent<MaybeUninit<T>>)) -> Vec<T> {
+pub(crate) unsafe fn written_by<T>(len: usize, write: impl FnOnce(&SharedMut<MaybeUninit<T>>)) -> Vec<T> {
     let mut buffer = Vec::with_capacity(len);
-    write(&Lent::new(&mut buffer.spare_capacity_mut()[..len]));
+    write(&SharedMut::new(&mut buffer.spare_capacity_mut()[..len]));
     // SAFETY: the caller's promise.
     unsafe { buffer.set_len(len) };
     buffer
@@ -57,7 +57,7 @@ impl Pool {
         fill: impl Fn(usize, &mut [T]) + Sync,
     ) -> Vec<T> {
         let rows_per_task = TASK_ELEMENTS.div_ceil(width.max(1));
-        let write = |out: &Lent<MaybeUninit<T>>| {
+        let write = |out: &SharedMut<MaybeUninit<T>>| {
             self.run(rows.div_ceil(rows_per_task), &|task| {
                 for row in task * rows_per_task..rows.min((task + 1) * rows_per_task) {
                     // SAFETY: a row belongs to one task.
@@ -75,7 +75,7 @@ impl Pool {
     /// Runs `task` on each `size` elements of `buffer`, with the chunk's index.
     pub fn for_chunks<T: Send>(&self, buffer: &mut [T], size: usize, task: impl Fn(usize, &mut [T]) + Sync) {
         let len = buffer.len();
-        let buffer = Lent::new(buffer);
+        let buffer = SharedMut::new(buffer);
         self.run(len.div_ceil(size), &|index| {
             // SAFETY: a chunk belongs to one task.
             task(index, unsafe { buffer.part(index * size..len.min((index + 1) * size)) })

@@ -16,7 +16,7 @@ use super::system;
 /// Covers the usual lag between ranks within a layer. Waking a sleeper takes tens of microseconds.
 const SPIN: Duration = Duration::from_micros(300);
 /// How often a sleeping rank checks that the one it waits for is alive.
-const NAP: Duration = Duration::from_millis(100);
+const LIVENESS_POLL: Duration = Duration::from_millis(100);
 const JOIN_POLL: Duration = Duration::from_millis(1);
 
 pub struct Exchange {
@@ -33,7 +33,7 @@ impl Exchange {
     }
 
     /// Waits until every rank is here.
-    pub fn meet(&self, timeout: Duration) -> Result<()> {
+    pub fn rendezvous(&self, timeout: Duration) -> Result<()> {
         let began = Instant::now();
         self.segment.mailbox(self.segment.rank).joined.store(1, SeqCst);
         loop {
@@ -136,10 +136,10 @@ impl Exchange {
         }
         while behind() {
             theirs.sleepers.fetch_add(1, SeqCst);
-            system::sleep_while(&theirs.posted, round, NAP);
+            system::sleep_while(&theirs.posted, round, LIVENESS_POLL);
             theirs.sleepers.fetch_sub(1, SeqCst);
             let gave_up = theirs.lost.load(SeqCst).checked_sub(1);
-            // It may post and then exit between the two looks, hence the second `behind`.
+            // It may post and then exit between the two checks, hence the second `behind`.
             if behind() && (gave_up.is_some() || !self.segment.is_alive(rank)?) && behind() {
                 let lost = theirs.lost.load(SeqCst).checked_sub(1).unwrap_or(rank as u32);
                 self.segment.mailbox(self.segment.rank).lost.store(lost + 1, SeqCst);

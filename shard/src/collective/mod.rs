@@ -85,7 +85,7 @@ impl Collective {
         };
         ensure!(exchange.segment.id == *segment_id, "collective_id must be the one in rank 0's Info answer");
         ensure!(nccl_id.is_empty() != self.on_gpu(), "rank {} and rank 0 differ in --device", self.rank);
-        exchange.meet(timeout)?;
+        exchange.rendezvous(timeout)?;
         #[cfg(feature = "cuda")]
         if let Some(nccl) = &self.nccl {
             nccl.join(nccl_id, self.rank, self.world_size)?;

@@ -34,7 +34,7 @@ pub struct Mailbox {
     pub lengths: [AtomicU64; 2],
     /// Set once the rank has been told to join.
     pub joined: AtomicU32,
-    /// One more than the rank that this one found dead, so that nobody blames the messenger.
+    /// The rank that this one found dead, plus 1, or 0. Others then report that rank, and not this one.
     pub lost: AtomicU32,
     nonce: AtomicU64,
 }

@@ -4,13 +4,13 @@
 pub struct Family {
     pub model_type: &'static str,
     /// The fields that it reads besides [`COMMON_FIELDS`], and its own defaults for those, as JSON.
-    /// Like transformers, a family passes over the fields that only others have.
+    /// Like transformers, a family ignores the fields that only others have.
     pub fields: &'static str,
     /// Whether queries, keys and values have a bias, whatever the config says.
     pub qkv_bias: bool,
     /// Whether each query and key head is normed before it is rotated.
     pub qk_norm: bool,
-    pub norms: Norms,
+    pub norms: NormPlacement,
     /// Whether embeddings are multiplied by the square root of their width.
     pub scaled_embeddings: bool,
     /// Whether `partial_rotary_factor` may leave part of each head unrotated.
@@ -20,11 +20,11 @@ pub struct Family {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Norms {
+pub enum NormPlacement {
     /// One before attention and one before the MLP.
-    Before,
+    Pre,
     /// One before and one after each. All of the model's norms multiply by one plus their weight.
-    Around,
+    Sandwich,
 }
 
 /// The fields that every family reads, with what transformers takes when they are omitted.
@@ -41,7 +41,7 @@ const LLAMA: Family = Family {
     fields: r#"{"attention_bias": false, "mlp_bias": false}"#,
     qkv_bias: false,
     qk_norm: false,
-    norms: Norms::Before,
+    norms: NormPlacement::Pre,
     scaled_embeddings: false,
     partial_rotary: false,
     rope_aliases: &[],
@@ -109,7 +109,7 @@ pub const FAMILIES: &[Family] = &[
             "rope_theta": 1e6, "rope_local_base_freq": 1e4
         }"#,
         qk_norm: true,
-        norms: Norms::Around,
+        norms: NormPlacement::Sandwich,
         scaled_embeddings: true,
         ..LLAMA
     },

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
 use serde_json::{Map, Value};
 
-pub use self::family::Norms;
+pub use self::family::NormPlacement;
 use self::family::{FAMILIES, WRAPPERS};
 use self::fields::{Fields, LayerType};
 pub use self::fields::{Size, typed};
@@ -51,11 +51,11 @@ pub struct Config {
     pub output_bias: bool,
     pub mlp_bias: bool,
     pub activation: Activation,
-    pub norms: Norms,
+    pub norms: NormPlacement,
     pub norm_eps: f32,
     pub embedding_scale: Option<f64>,
     pub tied_embeddings: bool,
-    /// Logits are squashed to within this of zero.
+    /// Soft-capping: logits become `cap * tanh(logit / cap)`.
     pub logit_cap: Option<f64>,
     pub ropes: Vec<Rope>,
     pub layers: Vec<LayerConfig>,

@@ -12,7 +12,7 @@ use crate::options::{RopeType, ShardOptions};
 
 pub const ROPE_TYPES: &str = "default, linear, llama3, yarn, longrope";
 
-/// Settings of other architectures' ropes, which would be wrong to pass over.
+/// Settings of other architectures' ropes, which would be wrong to ignore.
 const UNIMPLEMENTED: [&str; 2] = ["mrope_section", "llama_4_scaling_beta"];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,12 +22,12 @@ pub struct Rope {
     /// longrope's frequencies for sequences longer than the length given.
     long: Option<(usize, Vec<f32>)>,
     /// Multiplies the cosines and sines.
-    pub amplitude: f32,
+    pub attention_factor: f32,
     /// The longest sequence that this rope is made for.
     pub max_length: usize,
 }
 
-/// Scaling that the flags put in the place of the model's own.
+/// Scaling from the flags, which overrides the model's own.
 #[derive(Clone, Copy)]
 pub struct RopeScaling {
     kind: &'static str,
@@ -107,7 +107,7 @@ impl Rope {
         let plain: Vec<f32> =
             (0..width).step_by(2).map(|i| 1.0 / (theta as f32).powf(i as f32 / width as f32)).collect();
         let factor = || positive("factor", settings.factor.or(Some(trained as f64 / original as f64)));
-        let mut rope = Self { frequencies: plain, long: None, amplitude: 1.0, max_length };
+        let mut rope = Self { frequencies: plain, long: None, attention_factor: 1.0, max_length };
         match kind {
             "default" => {}
             "linear" => rope.interpolate(positive("factor", settings.factor)?, |_, _| 1.0),
@@ -156,7 +156,7 @@ impl Rope {
             (Some(own), Some(all)) => gain(own) / gain(all),
             _ => gain(1.0),
         };
-        self.amplitude = settings.attention_factor.unwrap_or(inferred) as f32;
+        self.attention_factor = settings.attention_factor.unwrap_or(inferred) as f32;
         // Model cards tell users to add yarn and leave `max_position_embeddings` as it is.
         self.max_length = self.max_length.max((original as f64 * factor) as usize);
     }
@@ -174,7 +174,7 @@ impl Rope {
         self.long = Some((original, divided("long_factor", &settings.long_factor)?));
         self.frequencies = short;
         let inferred = (1.0 + factor.max(1.0).ln() / (original as f64).ln()).sqrt();
-        self.amplitude = settings.attention_factor.unwrap_or(inferred) as f32;
+        self.attention_factor = settings.attention_factor.unwrap_or(inferred) as f32;
         Ok(())
     }
 }

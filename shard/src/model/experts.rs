@@ -32,7 +32,7 @@ impl Experts {
             done += group.len();
         }
 
-        // Laid out as [chosen, tokens], so that each token adds its experts in an order of its own.
+        // Laid out as [chosen, tokens], so that each token sums its experts best first, in any batch.
         let (mut places, mut weights) = (vec![0; choices.len()], vec![0.0; choices.len()]);
         for (place, choice) in by_expert.into_iter().enumerate() {
             let target = choice % chosen * tokens + choice / chosen;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use candle_core::Tensor;
 
 use super::{Decoder, Experts, FeedForward, Layer, Mlp, Norms};
-use crate::config::{self, Config, LayerConfig, Routing};
+use crate::config::{Config, LayerConfig, NormPlacement, Routing};
 use crate::elements;
 use crate::ops::{QkNorm, Quantization};
 use crate::split::Split;
@@ -39,18 +39,19 @@ impl Decoder {
             Ok(whole.rows(vocabulary.clone()))
         };
         let embeddings = table(&format!("{prefix}embed_tokens.weight"))?;
-        // As in transformers, a stored head that differs wins over the config's word that it is tied.
+        // As in transformers, a stored head that differs from the embeddings overrides `tie_word_embeddings`.
         let head = match HEADS.iter().find(|name| loader.contains(name)) {
             None if config.tied_embeddings => None,
             Some(name) if config.tied_embeddings && table(name)?.same_values(embeddings)? => None,
             name => Some(table(name.unwrap_or(&HEADS[0]))?),
         };
-        // Four bits cost the most accuracy here, and save the least in large models.
-        let finer = if quantization == Quantization::Q4 { Quantization::Q8 } else { quantization };
+        // The embeddings and the head keep 8 bits: there, 4 cost the most accuracy and save the least.
+        let table_quantization =
+            if quantization == Quantization::Q4 { Quantization::Q8 } else { quantization };
 
         let layer = |(index, layer)| builder.layer(&format!("{prefix}layers.{index}"), layer);
         let layers = config.layers.iter().enumerate().map(layer).collect::<Result<_>>()?;
-        // Other ranks pass over the biases that only rank 0 adds.
+        // Only rank 0 warns, since the others skip the biases that it alone adds.
         if let (0, unused @ [first, ..]) = (split.rank, &unused_in_layers(loader.checkpoint, prefix)[..]) {
             tracing::warn!(
                 "config.json has no use for {} of the decoder's tensors, such as `{first}`. \
@@ -60,8 +61,8 @@ impl Decoder {
         }
         Ok(Self {
             stored: elements::dtype(embeddings.element),
-            embeddings: loader.pack(&[embeddings], None, finer)?,
-            head: head.map(|head| loader.pack(&[head], None, finer)).transpose()?,
+            embeddings: loader.pack(&[embeddings], None, table_quantization)?,
+            head: head.map(|head| loader.pack(&[head], None, table_quantization)).transpose()?,
             layers,
             norm: builder.norm(&format!("{prefix}norm"), config.hidden_size)?,
             heads: split.heads(config.heads, config.kv_heads),
@@ -94,10 +95,8 @@ impl Builder<'_> {
             Ok(Norms { before: norm(before)?, after: after.map(norm).transpose()? })
         };
         let (attention_norms, mlp_norms) = match config.norms {
-            config::Norms::Before => {
-                (norms("input_layernorm", None)?, norms("post_attention_layernorm", None)?)
-            }
-            config::Norms::Around => (
+            NormPlacement::Pre => (norms("input_layernorm", None)?, norms("post_attention_layernorm", None)?),
+            NormPlacement::Sandwich => (
                 norms("input_layernorm", Some("post_attention_layernorm"))?,
                 norms("pre_feedforward_layernorm", Some("post_feedforward_layernorm"))?,
             ),
@@ -129,7 +128,7 @@ impl Builder<'_> {
 
     fn norm(&self, path: &str, width: usize) -> Result<Tensor> {
         let mut weights = self.loader.values(&format!("{path}.weight"), width)?;
-        if self.config.norms == config::Norms::Around {
+        if self.config.norms == NormPlacement::Sandwich {
             weights.iter_mut().for_each(|weight| *weight += 1.0);
         }
         self.loader.ops.tensor(weights, &[width])
@@ -207,6 +206,7 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
+    use crate::config;
     use crate::ops::tuned::Tuned;
 
     fn first_unused(model: &str, edit: impl Fn(&mut Value)) -> Option<String> {

@@ -69,7 +69,7 @@ pub struct Batch<'a> {
     pub images: Vec<(usize, Tensor)>,
     /// The indices of `tokens` whose final states are wanted, in the order to return them.
     pub wanted: Vec<u32>,
-    /// The longest sequence of this run of the server, from which longrope chooses its factors.
+    /// The server's limit on a sequence's length, from which longrope chooses its factors.
     pub longest: usize,
 }
 
@@ -92,8 +92,8 @@ impl Decoder {
         let mut pass = cache.begin(&batch.sequences)?;
         let normed = |x: &Tensor, weight: &Tensor| ops.rms_norm(x, weight, config.norm_eps);
         let add = |x: Tensor, part: Tensor, norms: &Norms| -> Result<Tensor> {
-            let whole = compute.collective.all_reduce(part)?;
-            ops.add(&x, &if let Some(weight) = &norms.after { normed(&whole, weight)? } else { whole })
+            let sum = compute.collective.all_reduce(part)?;
+            ops.add(&x, &if let Some(weight) = &norms.after { normed(&sum, weight)? } else { sum })
         };
 
         let mut x = self.embed(compute, batch)?;
@@ -163,8 +163,8 @@ fn rotary(ops: &dyn Ops, rope: &Rope, batch: &Batch) -> Result<Rotary> {
     let positions = batch.sequences.iter().flat_map(|sequence| sequence.start..sequence.start + sequence.len);
     let angles =
         positions.flat_map(|position| frequencies.iter().map(move |frequency| position as f32 * frequency));
-    let (sin, cos) =
-        angles.map(f32::sin_cos).map(|(sin, cos)| (sin * rope.amplitude, cos * rope.amplitude)).unzip();
+    let factor = rope.attention_factor;
+    let (sin, cos) = angles.map(f32::sin_cos).map(|(sin, cos)| (sin * factor, cos * factor)).unzip();
     let shape = [batch.tokens.len(), frequencies.len()];
     Ok(Rotary { cos: ops.tensor(cos, &shape)?, sin: ops.tensor(sin, &shape)? })
 }

@@ -21,7 +21,7 @@ impl Tuned {
     }
 }
 
-/// `values` in the shape of `input`, but for the length of its rows.
+/// `values` in the shape of `input`, except that its rows are `width` long.
 fn shaped(values: Vec<f32>, input: &Tensor, width: usize) -> Result<Tensor> {
     let mut shape = input.dims().to_vec();
     shape.pop();

@@ -8,8 +8,8 @@ use super::ranking;
 
 /// A draw walks over the totals of pieces this long, and then inside one.
 const PIECE: usize = 256;
-/// Halvings of the range that holds top-p's edge, before what is left in it is sorted.
-const HALVINGS: usize = 6;
+/// Bisection steps towards top-p's threshold, before the weights left in the range are sorted.
+const BISECTIONS: usize = 6;
 
 /// One weight for each token: 1 for the likeliest before filtering, and 0 for those dropped.
 pub struct Distribution {
@@ -17,9 +17,9 @@ pub struct Distribution {
 }
 
 impl Distribution {
-    pub fn new(logits: &[f32], peak: f32, settings: &Sampling) -> Self {
+    pub fn new(logits: &[f32], max: f32, settings: &Sampling) -> Self {
         let mut this =
-            Self { weights: vocabulary::weights(logits, peak, settings.temperature.recip().min(f32::MAX)) };
+            Self { weights: vocabulary::weights(logits, max, settings.temperature.recip().min(f32::MAX)) };
         let is_on = |share: f32| 0.0 < share && share < 1.0;
         if (1..logits.len()).contains(&(settings.top_k as usize)) {
             // By logits, because at a high temperature different logits round to one weight.
@@ -27,10 +27,10 @@ impl Distribution {
             this.keep_only(top.into_iter().map(|(id, _)| id));
         }
         if is_on(settings.top_p) {
-            this.keep_from(this.nucleus_edge(settings.top_p));
+            this.keep_at_least(this.top_p_threshold(settings.top_p));
         }
         if settings.min_p > 0.0 {
-            this.keep_from(settings.min_p);
+            this.keep_at_least(settings.min_p);
         }
         if is_on(settings.typical_p) {
             this.keep_typical(settings.typical_p);
@@ -42,7 +42,7 @@ impl Distribution {
         sum_at_least(&self.weights, 0.0)
     }
 
-    fn keep_from(&mut self, floor: f32) {
+    fn keep_at_least(&mut self, floor: f32) {
         self.weights.iter_mut().for_each(|weight| *weight = if *weight < floor { 0.0 } else { *weight });
     }
 
@@ -53,14 +53,14 @@ impl Distribution {
     }
 
     /// The least weight among the fewest tokens that hold `share` of the total.
-    fn nucleus_edge(&self, share: f32) -> f32 {
+    fn top_p_threshold(&self, share: f32) -> f32 {
         let total = self.total();
         let wanted = share * total;
         // The tokens below `low` cannot add up to what may be dropped, and none is at `high`.
         let (mut low, mut high) =
             (((total - wanted) / self.weights.len() as f32).max(f32::MIN_POSITIVE), 2.0);
         let mut held = 0.0;
-        for _ in 0..HALVINGS {
+        for _ in 0..BISECTIONS {
             let middle = (low * high).sqrt();
             match sum_at_least(&self.weights, middle) {
                 above if above >= wanted => low = middle,
@@ -80,7 +80,7 @@ impl Distribution {
         edge.unwrap_or(low)
     }
 
-    /// Keeps the tokens whose surprise is nearest the entropy, until they hold `share` of the total.
+    /// Keeps the tokens whose surprisal is nearest the entropy, until they hold `share` of the total.
     fn keep_typical(&mut self, share: f32) {
         let total = self.total();
         let mut tokens = Vec::new();
@@ -88,13 +88,12 @@ impl Distribution {
             tokens.push((id as u32, weight / total, (total / weight).ln()));
             f32::MIN_POSITIVE
         });
-        let entropy =
-            tokens.iter().map(|&(_, chance, surprise)| f64::from(chance * surprise)).sum::<f64>() as f32;
-        tokens.sort_unstable_by_key(|&(id, _, surprise)| ((surprise - entropy).abs().to_bits(), id));
+        let entropy = tokens.iter().map(|&(_, p, surprisal)| f64::from(p * surprisal)).sum::<f64>() as f32;
+        tokens.sort_unstable_by_key(|&(id, _, surprisal)| ((surprisal - entropy).abs().to_bits(), id));
         let mut held = 0.0;
-        let typical = tokens.into_iter().take_while(|&(_, chance, _)| {
+        let typical = tokens.into_iter().take_while(|&(_, p, _)| {
             let before = held;
-            held += f64::from(chance);
+            held += f64::from(p);
             before < f64::from(share)
         });
         self.keep_only(typical.map(|(id, ..)| id));
@@ -111,7 +110,7 @@ impl Distribution {
     pub fn score(&self, id: u32, top_count: usize) -> Token {
         let total = self.total();
         let logprob = |weight: f32| (weight / total).ln();
-        let top = ranking::likeliest(&self.weights, top_count, f32::MIN_POSITIVE, logprob);
+        let top = ranking::candidates(&self.weights, top_count, f32::MIN_POSITIVE, logprob);
         Token { id, logprob: logprob(self.weights[id as usize]), top }
     }
 }

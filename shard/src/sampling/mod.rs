@@ -32,7 +32,7 @@ impl Sampler {
         Ok(Self { penalties: Penalties::new(&settings, admission), settings, id_limit })
     }
 
-    /// Whether the first largest logit with text is the whole answer.
+    /// Whether an argmax over the ids below `id_limit` is all that sampling has to do.
     pub fn is_plain_greedy(&self) -> bool {
         self.settings.temperature == 0.0
             && self.settings.logprobs() == Logprobs::None
@@ -49,13 +49,13 @@ impl Sampler {
     ) -> Result<Token, String> {
         let adjusted = self.adjust(model_logits, mask);
         let logits = &adjusted[..self.id_limit];
-        let peak = finite_peak(logits)?;
+        let max = finite_max(logits)?;
 
         let distribution =
-            (self.settings.temperature > 0.0).then(|| Distribution::new(logits, peak, &self.settings));
+            (self.settings.temperature > 0.0).then(|| Distribution::new(logits, max, &self.settings));
         let id = match &distribution {
             Some(distribution) => distribution.pick(uniform(self.settings.seed, position)),
-            None => ranking::first_at(logits, peak),
+            None => ranking::first_at(logits, max),
         };
         if let Some(penalties) = &mut self.penalties {
             penalties.count(id, true);
@@ -85,11 +85,11 @@ impl Sampler {
 
     /// The log-softmax of `id`, and of the likeliest tokens.
     pub fn score(&self, logits: &[f32], id: u32) -> Result<Token, String> {
-        let peak = finite_peak(logits)?;
-        let log_total = vocabulary::total_weight(logits, peak).ln();
-        let logprob = |logit: f32| logit - peak - log_total;
+        let max = finite_max(logits)?;
+        let log_total = vocabulary::total_weight(logits, max).ln();
+        let logprob = |logit: f32| logit - max - log_total;
         let logit = logits.get(id as usize).ok_or_else(|| format!("token {id} is outside the vocabulary"))?;
-        let top = ranking::likeliest(&logits[..self.id_limit], self.top_count(), f32::MIN, logprob);
+        let top = ranking::candidates(&logits[..self.id_limit], self.top_count(), f32::MIN, logprob);
         Ok(Token { id, logprob: logprob(*logit), top })
     }
 
@@ -105,9 +105,9 @@ pub fn check_ids<'a>(mut ids: impl Iterator<Item = &'a u32>, vocab_size: usize) 
     }
 }
 
-fn finite_peak(logits: &[f32]) -> Result<f32, String> {
+fn finite_max(logits: &[f32]) -> Result<f32, String> {
     match vocabulary::maximum(logits) {
-        peak if peak.is_finite() => Ok(peak),
+        max if max.is_finite() => Ok(max),
         f32::NEG_INFINITY => Err("no token is allowed at this point".into()),
         _ => Err("the model's logits are not finite".into()),
     }

@@ -3,10 +3,10 @@
 use tengen_kernels::logits::scan_at_least;
 use tengen_proto::Candidate;
 
-/// The lowest id whose value is `peak`.
-pub fn first_at(values: &[f32], peak: f32) -> u32 {
+/// The lowest id whose value is `max`.
+pub fn first_at(values: &[f32], max: f32) -> u32 {
     let mut first = 0;
-    scan_at_least(values, peak, |id, _| {
+    scan_at_least(values, max, |id, _| {
         first = id as u32;
         f32::INFINITY
     });
@@ -32,7 +32,7 @@ pub fn largest(values: &[f32], count: usize, mut floor: f32) -> Vec<(u32, f32)> 
     kept
 }
 
-pub fn likeliest(values: &[f32], count: usize, floor: f32, logprob: impl Fn(f32) -> f32) -> Vec<Candidate> {
+pub fn candidates(values: &[f32], count: usize, floor: f32, logprob: impl Fn(f32) -> f32) -> Vec<Candidate> {
     let candidate = |(id, value)| Candidate { id, logprob: logprob(value) };
     largest(values, count, floor).into_iter().map(candidate).collect()
 }

@@ -18,7 +18,7 @@ pub struct VisionConfig {
     pub activation: Activation,
     pub norm_eps: f32,
     /// The states that are joined into features, each named by the number of layers before it.
-    pub taps: Vec<usize>,
+    pub feature_layers: Vec<usize>,
     pub connector: ConnectorConfig,
 }
 
@@ -141,8 +141,8 @@ impl VisionConfig {
         ensure!(width.is_multiple_of(heads), "`hidden_size` is not a multiple of `num_attention_heads`");
         ensure!(patch_size <= image_size, "`patch_size` is above `image_size`");
         ensure!(inner.num_channels == 3, "`num_channels` must be 3");
-        let (taps, connector) = if is_llava {
-            (outer.taps(inner.num_hidden_layers)?, outer.projector(tower)?)
+        let (feature_layers, connector) = if is_llava {
+            (outer.feature_layers(inner.num_hidden_layers)?, outer.projector(tower)?)
         } else {
             let shuffle = ConnectorConfig::PixelShuffle { factor: outer.scale_factor.get() };
             (vec![inner.num_hidden_layers.into()], shuffle)
@@ -156,14 +156,14 @@ impl VisionConfig {
             patch_size,
             activation: activation(&inner.hidden_act)?,
             norm_eps: inner.layer_norm_eps,
-            taps,
+            feature_layers,
             connector,
         })
     }
 
     /// The layers that are loaded and run. Nothing reads the output of the others.
     pub fn depth(&self) -> usize {
-        self.taps.iter().copied().max().unwrap_or(0)
+        self.feature_layers.iter().copied().max().unwrap_or(0)
     }
 
     /// Patches along a side of the tile that the position embeddings were made for.
@@ -179,7 +179,7 @@ impl VisionConfig {
 }
 
 impl Outer {
-    fn taps(&self, layers: u16) -> Result<Vec<usize>> {
+    fn feature_layers(&self, layers: u16) -> Result<Vec<usize>> {
         let indices = match &self.vision_feature_layer {
             Layers::One(index) => std::slice::from_ref(index),
             Layers::Several(indices) => indices,
@@ -187,14 +187,14 @@ impl Outer {
         ensure!(!indices.is_empty(), "`vision_feature_layer` is empty");
         // The embeddings are a state too, and negative indices count from the end.
         let states = i32::from(layers) + 1;
-        let tap = |&index: &i32| {
+        let resolve = |&index: &i32| {
             ensure!(
                 (-states..states).contains(&index),
                 "`vision_feature_layer` {index} is beyond {layers} layers"
             );
             Ok(index.rem_euclid(states) as usize)
         };
-        indices.iter().map(tap).collect()
+        indices.iter().map(resolve).collect()
     }
 
     fn projector(&self, tower: Tower) -> Result<ConnectorConfig> {

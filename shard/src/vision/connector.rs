@@ -12,7 +12,7 @@ use crate::split::Split;
 use crate::weights::Loader;
 
 /// Attention grows with the square of a tile's patches, so a chunk may not name just any size.
-const MOST_PATCHES_A_SIDE: usize = 128;
+const MAX_PATCHES_PER_SIDE: usize = 128;
 
 pub enum Connector {
     /// Idefics3's. It is a small part of a tile's work, so every rank does all of it.
@@ -30,7 +30,7 @@ impl Connector {
         hidden: usize,
         split: Split,
     ) -> Result<Self> {
-        let inputs = config.width * config.taps.len();
+        let inputs = config.width * config.feature_layers.len();
         let root = if encoder.starts_with("model.") { "model." } else { "" };
         Ok(match config.connector {
             ConnectorConfig::PixelShuffle { factor } => {
@@ -57,7 +57,7 @@ impl Connector {
         let side = tile_size / config.patch_size;
         match self {
             Self::PixelShuffle { factor, .. } => {
-                let fits = (1..=MOST_PATCHES_A_SIDE.max(config.side())).contains(&side);
+                let fits = (1..=MAX_PATCHES_PER_SIDE.max(config.side())).contains(&side);
                 let per_tile = (side / factor).pow(2);
                 (fits && side.is_multiple_of(*factor)).then_some(FeatureLayout::Tiles { per_tile })
             }

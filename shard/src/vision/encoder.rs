@@ -28,7 +28,7 @@ pub struct Encoder {
     /// CLIP's class token with its position added, and the norm before its first layer.
     class: Option<(Tensor, Norm)>,
     /// Each layer's attention, then its MLP.
-    halves: Vec<(Norm, Block)>,
+    sublayers: Vec<(Norm, Block)>,
     patch_size: usize,
     side: usize,
 }
@@ -49,15 +49,15 @@ impl Encoder {
             Ok(((token + positions.narrow(0, 0, 1)?)?, norm("pre_layrnorm")?))
         };
 
-        let mut halves = Vec::new();
+        let mut sublayers = Vec::new();
         for index in 0..config.depth() {
             let layer = format!("encoder.layers.{index}");
             let attention = Block::attention(loader, &format!("{prefix}.{layer}.self_attn"), config, split)?;
-            halves.push((norm(&format!("{layer}.layer_norm1"))?, attention));
+            sublayers.push((norm(&format!("{layer}.layer_norm1"))?, attention));
             let widths = Widths { inputs: width, middle: config.mlp_width, outputs: width, biased: true };
             let path = format!("{prefix}.{layer}.mlp");
             let mlp = Block::mlp(loader, &path, ["fc1", "fc2"], widths, config.activation, split)?;
-            halves.push((norm(&format!("{layer}.layer_norm2"))?, mlp));
+            sublayers.push((norm(&format!("{layer}.layer_norm2"))?, mlp));
         }
         let patches = format!("{prefix}.embeddings.patch_embedding");
         Ok(Self {
@@ -65,7 +65,7 @@ impl Encoder {
             patches: loader.linear(&patches, width, 3 * config.patch_size.pow(2))?,
             class: (config.tower == Tower::Clip).then(class).transpose()?,
             positions: positions.narrow(0, extra, side * side)?,
-            halves,
+            sublayers,
             patch_size: config.patch_size,
             side,
         })
@@ -86,9 +86,9 @@ impl Encoder {
         }
     }
 
-    /// Runs the attention of layer `half / 2` if `half` is even, and its MLP if not.
-    pub fn advance(&self, compute: &Compute, half: usize, x: Tensor) -> Result<Tensor> {
-        let Some((norm, block)) = self.halves.get(half) else { return Ok(x) };
+    /// Runs the attention of layer `sublayer / 2` if `sublayer` is even, and its MLP if not.
+    pub fn advance(&self, compute: &Compute, sublayer: usize, x: Tensor) -> Result<Tensor> {
+        let Some((norm, block)) = self.sublayers.get(sublayer) else { return Ok(x) };
         Ok((block.apply(compute, &norm.apply(&*compute.ops, &x)?)? + x)?)
     }
 

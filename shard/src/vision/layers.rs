@@ -11,7 +11,7 @@ use crate::ops::{Activation, Linear, Ops, Quantization};
 use crate::split::Split;
 use crate::weights::{Loader, Part};
 
-const WHOLE: Split = Split { rank: 0, world_size: 1 };
+const REPLICATED: Split = Split { rank: 0, world_size: 1 };
 
 pub struct Norm {
     weight: Tensor,
@@ -35,8 +35,8 @@ pub struct Block {
     first: Box<dyn Linear>,
     middle: Middle,
     second: Box<dyn Linear>,
-    /// False where the middle is too small to share, and every rank computes all of it.
-    shared: bool,
+    /// False where the middle is too small to split, and every rank computes all of it.
+    sharded: bool,
 }
 
 enum Middle {
@@ -54,7 +54,7 @@ pub struct Widths {
 
 impl Block {
     pub fn attention(loader: &Loader, path: &str, config: &VisionConfig, split: Split) -> Result<Self> {
-        let split = if config.heads < split.world_size { WHOLE } else { split };
+        let split = if config.heads < split.world_size { REPLICATED } else { split };
         let (heads, head_dim) = (split.heads(config.heads, config.heads).query, config.width / config.heads);
         let middle = Middle::Attention { heads: heads.len(), scale: (head_dim as f32).sqrt().recip() };
         let widths =
@@ -71,7 +71,7 @@ impl Block {
         activation: Activation,
         split: Split,
     ) -> Result<Self> {
-        let split = if widths.middle < split.world_size { WHOLE } else { split };
+        let split = if widths.middle < split.world_size { REPLICATED } else { split };
         let range = split.share(widths.middle);
         Self::load(loader, path, (&[first], second), widths, Middle::Activation(activation), split, range)
     }
@@ -93,7 +93,7 @@ impl Block {
             first: loader.column_parallel(&firsts, inputs, biased, Quantization::None)?,
             middle,
             second: loader.row_parallel(&second, outputs, (width, range), adds_bias, Quantization::None)?,
-            shared: split.world_size > 1,
+            sharded: split.world_size > 1,
         })
     }
 
@@ -104,6 +104,6 @@ impl Block {
             Middle::Activation(activation) => ops.activate(&x, activation)?,
         };
         let x = self.second.apply(&x)?;
-        if self.shared { collective.all_reduce(x) } else { Ok(x) }
+        if self.sharded { collective.all_reduce(x) } else { Ok(x) }
     }
 }

@@ -43,9 +43,9 @@ enum ImageSlot {
 struct Progress {
     chunk: ImageChunk,
     pieces_done: usize,
-    /// The state of the tile in hand, and those of its states that features are made of, by depth.
+    /// The current tile's hidden state, and its states at the feature layers, by depth.
     state: Option<Tensor>,
-    tapped: HashMap<usize, Tensor>,
+    kept: HashMap<usize, Tensor>,
     /// The features of the tiles before it.
     tiles: Vec<Tensor>,
 }
@@ -140,25 +140,26 @@ impl Model {
         Ok(())
     }
 
-    /// Embedding and projecting are cheap, so they join a tile's first and last piece and keep pieces alike.
+    /// Embedding and projecting are cheap, so they are part of a tile's first and last piece.
     fn run_piece(&self, compute: &Compute, progress: &mut Progress) -> Result<()> {
-        let Progress { chunk, pieces_done, state, tapped, tiles } = progress;
-        let half = *pieces_done % self.pieces_per_tile();
-        let mut tap = |halves: usize, x: &Tensor| {
-            if halves.is_multiple_of(2) && self.config.taps.contains(&(halves / 2)) {
-                tapped.insert(halves / 2, x.clone());
+        let Progress { chunk, pieces_done, state, kept, tiles } = progress;
+        let sublayer = *pieces_done % self.pieces_per_tile();
+        let mut keep = |sublayers: usize, x: &Tensor| {
+            if sublayers.is_multiple_of(2) && self.config.feature_layers.contains(&(sublayers / 2)) {
+                kept.insert(sublayers / 2, x.clone());
             }
         };
         let x = state.take().map_or_else(|| self.encoder.embed(&*compute.ops, chunk, tiles.len()), Ok)?;
-        tap(half, &x);
-        let x = self.encoder.advance(compute, half, x)?;
-        tap(half + 1, &x);
+        keep(sublayer, &x);
+        let x = self.encoder.advance(compute, sublayer, x)?;
+        keep(sublayer + 1, &x);
 
         *pieces_done += 1;
-        if half + 1 < self.pieces_per_tile() {
+        if sublayer + 1 < self.pieces_per_tile() {
             *state = Some(x);
         } else {
-            let states: Vec<_> = self.config.taps.iter().filter_map(|depth| tapped.get(depth)).collect();
+            let states: Vec<_> =
+                self.config.feature_layers.iter().filter_map(|depth| kept.get(depth)).collect();
             let patches = self.encoder.patches_of(&Tensor::cat(&states, 1)?)?;
             tiles.push(self.connector.project(compute, &patches)?);
         }

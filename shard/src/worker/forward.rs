@@ -22,7 +22,7 @@ const SCORED_LOGITS: usize = 1 << 22;
 enum SamplingInput {
     Logits(Tensor),
     /// For each position and each rank: its best logit, that token's id, and the sum of its logits.
-    Best(Tensor),
+    Argmax(Tensor),
 }
 
 impl Worker {
@@ -61,14 +61,14 @@ impl Worker {
             Some(SamplingInput::Logits(logits)) => {
                 self.sample(&session.samplers, rows, &logits, &masks, &mut outputs)?
             }
-            Some(SamplingInput::Best(best)) => take_best(rows, &best, &mut outputs)?,
+            Some(SamplingInput::Argmax(best)) => take_argmax(rows, &best, &mut outputs)?,
             None => {}
         }
         let rows = if self.split.rank == 0 { outputs } else { Vec::new() };
         Ok(Sampled { rows, forward_nanos, sample_nanos: started.elapsed().as_nanos() as u64 })
     }
 
-    /// The positions to sample come first among those wanted, and then the positions to score.
+    /// `Batch::wanted` lists all the positions to sample, and then all the positions to score.
     fn batch<'a>(&self, rows: &'a [Row], longest: usize) -> Result<Batch<'a>> {
         let mut batch = Batch { longest, ..Batch::default() };
         let mut scored = Vec::new();
@@ -132,16 +132,16 @@ impl Worker {
         };
         // Where only the best token matters, a GPU need not send the host its logits.
         let last = Split { rank: self.split.world_size - 1, ..self.split };
-        let all_compete = last.share(self.decoder.config.vocab_size).start < session.limits.sampled_ids;
-        if !self.capabilities.device_argmax || !all_compete || !rows.iter().all(greedy) {
+        let all_have_ids = last.share(self.decoder.config.vocab_size).start < session.limits.id_limit;
+        if !self.capabilities.device_argmax || !all_have_ids || !rows.iter().all(greedy) {
             return Ok(collective.gather(&logits)?.map(SamplingInput::Logits));
         }
         let own = &self.decoder.vocabulary;
         let logits =
-            logits.narrow(1, 0, own.end.min(session.limits.sampled_ids) - own.start)?.to_dtype(DType::F32)?;
+            logits.narrow(1, 0, own.end.min(session.limits.id_limit) - own.start)?.to_dtype(DType::F32)?;
         let id = (logits.argmax_keepdim(1)?.to_dtype(DType::F32)? + own.start as f64)?;
         let best = Tensor::cat(&[logits.max_keepdim(1)?, id, logits.sum_keepdim(1)?], 1)?;
-        Ok(collective.gather(&best)?.map(SamplingInput::Best))
+        Ok(collective.gather(&best)?.map(SamplingInput::Argmax))
     }
 
     /// Waits for the `Sample`, if a row is masked.
@@ -177,7 +177,7 @@ impl Worker {
             self.compute.ops.map(tasks.len(), |task| {
                 let (index, first, mask) = tasks[task];
                 let mut sampler = sampler_of(samplers, &rows[index]);
-                follow_drafts(&rows[index], |nth, position| {
+                verify_draft(&rows[index], |nth, position| {
                     let logits = &logits[(first + nth) * vocab_size..][..vocab_size];
                     sampler.sample(logits, position, mask.map(|mask| &*mask.allowed))
                 })
@@ -193,10 +193,10 @@ fn sampler_of<'a>(samplers: &'a Samplers, row: &Row) -> MutexGuard<'a, Sampler> 
     samplers[&SlotId(row.slot)].lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn take_best(rows: &[Row], best: &Tensor, outputs: &mut [RowOutput]) -> Result<()> {
+fn take_argmax(rows: &[Row], best: &Tensor, outputs: &mut [RowOutput]) -> Result<()> {
     let (best, mut first) = (best.to_vec2::<f32>()?, 0);
     for (row, output) in rows.iter().zip(outputs) {
-        let drawn = follow_drafts(row, |nth, _| {
+        let drawn = verify_draft(row, |nth, _| {
             let ranks = best[first + nth].as_chunks().0;
             let finite = ranks.iter().all(|[_, _, sum]| sum.is_finite());
             let winner = ranks.iter().reduce(|a, b| if b[0] > a[0] { b } else { a }).filter(|_| finite);
@@ -209,8 +209,8 @@ fn take_best(rows: &[Row], best: &Tensor, outputs: &mut [RowOutput]) -> Result<(
     Ok(())
 }
 
-/// Calls `draw(nth sample, position of its token)` until a token differs from the draft for its place.
-fn follow_drafts(
+/// Calls `draw(nth sample, position of its token)` until a token differs from the draft token there.
+fn verify_draft(
     row: &Row,
     mut draw: impl FnMut(usize, u32) -> Result<Token, String>,
 ) -> Result<Vec<Token>, String> {

@@ -1,4 +1,4 @@
-//! What a rank does for each call. It stays on the thread that owns the device, and knows no transport.
+//! What a rank does for each RPC. It stays on the thread that owns the device, and knows no transport.
 
 mod forward;
 mod validate;
@@ -40,7 +40,7 @@ const JOIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 const TEXT_ONLY: &str = "this model takes no images";
 
-/// Why a call ends without its answer.
+/// Why an RPC ends without its answer.
 pub enum Fault {
     /// The request was refused, and none of it was run.
     Malformed(String),
@@ -215,7 +215,7 @@ impl Worker {
         let KvShape { layers, kv_heads, head_dim, .. } = self.decoder.kv_shape(1);
         let element_bytes = self.capabilities.kv_dtype.size_in_bytes();
         let on_gpu = self.options.device.free_memory(ops.device())?;
-        // Ranks on a CPU share its memory, each by its part of the KV heads that all of them hold.
+        // Ranks on a CPU divide the host's free memory in proportion to the KV heads that they hold.
         let config = &self.decoder.config;
         let held = config.kv_heads.max(self.split.world_size) as u64;
         let on_host = || Memory::of_host().map_or(u64::MAX, |memory| memory.free / held * kv_heads as u64);
@@ -227,7 +227,7 @@ impl Worker {
         })
     }
 
-    /// A GPU compiles its kernels at their first use, which should not be a request's.
+    /// A GPU compiles its kernels at their first use, so this runs them before any request does.
     fn warm_up_kernels(&self, session: &mut Session) -> Result<()> {
         let batch = Batch {
             tokens: vec![0],

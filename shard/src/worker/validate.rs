@@ -16,7 +16,7 @@ pub struct Limits {
     step_tokens: usize,
     vocab_size: usize,
     /// Ids from this one up are never sampled.
-    pub sampled_ids: usize,
+    pub id_limit: usize,
     /// The most tokens of one sequence.
     pub longest: usize,
 }
@@ -28,7 +28,7 @@ impl Limits {
             slots: request.slots,
             step_tokens: request.max_step_tokens as usize,
             vocab_size: config.vocab_size,
-            sampled_ids: match request.tokenizer_vocab_size as usize {
+            id_limit: match request.tokenizer_vocab_size as usize {
                 0 => config.vocab_size,
                 known => known.min(config.vocab_size),
             },
@@ -59,7 +59,7 @@ impl Limits {
                     ensure!(written.insert(block), "block {block} is written twice");
                 }
                 if let Some(admission) = &row.admission {
-                    let sampler = Sampler::admit(admission, self.vocab_size, self.sampled_ids);
+                    let sampler = Sampler::admit(admission, self.vocab_size, self.id_limit);
                     samplers.push((SlotId(row.slot), sampler.map_err(Error::msg).context("admission")?));
                 } else if row.samples > 0 || !row.score_ids.is_empty() {
                     ensure!(admitted(SlotId(row.slot)), "slot {} has had no admission", row.slot);

@@ -28,7 +28,7 @@ pub struct BlockUsage {
 #[derive(Default)]
 pub struct BlockPool {
     capacity: usize,
-    /// Every block that has ever been lent. The shards have touched no others.
+    /// Every block that has ever been allocated. The others take no memory in the shards yet.
     touched: Vec<Block>,
     freed: Vec<BlockId>,
     by_hash: HashMap<BlockHash, BlockId>,

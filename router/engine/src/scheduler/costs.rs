@@ -9,23 +9,23 @@ use std::time::Duration;
 #[derive(Clone, Copy)]
 pub struct Target {
     seconds: f64,
-    /// On a fast machine, a step may stop here once it holds `AMPLE_UNITS`.
-    least_seconds: f64,
-    least_tokens: usize,
+    /// On a fast machine, a step may stop here once it holds `SATURATING_UNITS`.
+    min_seconds: f64,
+    min_tokens: usize,
 }
 
 impl Target {
     /// Somebody is waiting for a token from this step.
-    pub const INTERACTIVE: Self = Self { seconds: 0.13, least_seconds: 0.09, least_tokens: 32 };
+    pub const INTERACTIVE: Self = Self { seconds: 0.13, min_seconds: 0.09, min_tokens: 32 };
     /// Only a newcomer or a cancellation would notice this step's length.
-    pub const THROUGHPUT: Self = Self { seconds: 0.6, least_seconds: 0.6, least_tokens: 64 };
+    pub const THROUGHPUT: Self = Self { seconds: 0.6, min_seconds: 0.6, min_tokens: 64 };
 }
 
 /// Enough work to use the matmul well, so that a longer step would gain little.
-const AMPLE_UNITS: f64 = 96.0;
+const SATURATING_UNITS: f64 = 96.0;
 
 /// In a smaller step, reading the weights hides the cost of the tokens.
-const LEAST_MEASURED_TOKENS: usize = 24;
+const MIN_MEASURED_TOKENS: usize = 24;
 
 /// Seconds for one unit of work. It rises at once after a slow step, and falls gradually.
 #[derive(Default)]
@@ -52,7 +52,7 @@ pub struct StepCosts {
     cost: Cost,
     tokens: Rate,
     pieces: Rate,
-    most_pieces: u32,
+    max_pieces: u32,
 }
 
 impl StepCosts {
@@ -60,27 +60,26 @@ impl StepCosts {
         // Attention costs as much as the weights at about 4 times the hidden size, and the hidden
         // size of a transformer is close to a twentieth of the root of its parameters.
         let cost = Cost { doubles_at: (0.2 * (parameters as f64).sqrt()).max(256.0) };
-        Self { cost, tokens: Rate::default(), pieces: Rate::default(), most_pieces: 1 }
+        Self { cost, tokens: Rate::default(), pieces: Rate::default(), max_pieces: 1 }
     }
 
     pub fn units(&self, start: usize, tokens: usize) -> f64 {
         self.cost.units(start, tokens)
     }
 
-    /// What is left for prompts in a step that spends `stream_units` on streams: at least as much.
-    pub fn budget(&self, target: Target, stream_units: f64, most_tokens: usize) -> Budget {
-        let [least, most] =
-            [target.least_seconds, target.seconds].map(|seconds| self.tokens.units_in(seconds));
-        let units = (AMPLE_UNITS.max(least).min(most) - stream_units).max(stream_units);
-        Budget { cost: self.cost, units, least_tokens: target.least_tokens, most_tokens }
+    /// What is left for prompts in a step that spends `decode_units` on decoding, and never less than that.
+    pub fn budget(&self, target: Target, decode_units: f64, max_tokens: usize) -> Budget {
+        let [least, most] = [target.min_seconds, target.seconds].map(|seconds| self.tokens.units_in(seconds));
+        let units = (SATURATING_UNITS.max(least).min(most) - decode_units).max(decode_units);
+        Budget { cost: self.cost, units, min_tokens: target.min_tokens, max_tokens }
     }
 
     pub fn pieces(&self, target: Target) -> u32 {
-        (self.pieces.units_in(target.seconds) as u32).clamp(1, self.most_pieces)
+        (self.pieces.units_in(target.seconds) as u32).clamp(1, self.max_pieces)
     }
 
     pub fn observe_forward(&mut self, tokens: usize, units: f64, elapsed: Duration) {
-        if tokens >= LEAST_MEASURED_TOKENS {
+        if tokens >= MIN_MEASURED_TOKENS {
             self.tokens.observe(units, elapsed);
         }
     }
@@ -88,7 +87,7 @@ impl StepCosts {
     pub fn observe_encode(&mut self, pieces: u32, elapsed: Duration) {
         self.pieces.observe(pieces.into(), elapsed);
         // Pieces differ in size, so a few cheap ones must not lead to a long step.
-        self.most_pieces = pieces.saturating_mul(2);
+        self.max_pieces = pieces.saturating_mul(2);
     }
 }
 
@@ -115,19 +114,19 @@ impl Cost {
 pub struct Budget {
     cost: Cost,
     units: f64,
-    least_tokens: usize,
-    most_tokens: usize,
+    min_tokens: usize,
+    max_tokens: usize,
 }
 
 impl Budget {
     /// How many tokens fit from position `start` on.
     pub fn tokens(&self, start: usize) -> usize {
-        self.cost.tokens(start, self.units).max(self.least_tokens).min(self.most_tokens)
+        self.cost.tokens(start, self.units).max(self.min_tokens).min(self.max_tokens)
     }
 
     pub fn spend(&mut self, start: usize, tokens: usize) {
         self.units -= self.cost.units(start, tokens);
-        self.least_tokens = self.least_tokens.saturating_sub(tokens);
-        self.most_tokens -= tokens;
+        self.min_tokens = self.min_tokens.saturating_sub(tokens);
+        self.max_tokens -= tokens;
     }
 }

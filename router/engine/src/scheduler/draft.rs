@@ -1,12 +1,12 @@
-//! Guesses a sequence's next tokens from where its ending has occurred before.
+//! N-gram speculative decoding: drafts the tokens that followed an earlier occurrence of a sequence's suffix.
 
 use std::collections::HashMap;
 
-/// The shortest ending that is looked up.
-const GRAM: usize = 3;
-/// Matches are followed back this far, and this many places are tried.
-const LONGEST_MATCH: usize = 48;
-const PLACES: usize = 64;
+/// The shortest suffix that is looked up.
+const NGRAM: usize = 3;
+/// Matches are followed back this far, and this many occurrences are tried.
+const MAX_MATCH: usize = 48;
+const MAX_CANDIDATES: usize = 64;
 /// Each miss makes a draft need one more matching token, up to this many.
 const MAX_BACKOFF: usize = 12;
 
@@ -14,7 +14,7 @@ const MAX_BACKOFF: usize = 12;
 #[derive(Default)]
 pub struct Drafter {
     /// The position after each n-gram's latest occurrence.
-    latest: HashMap<[u32; GRAM], usize>,
+    latest: HashMap<[u32; NGRAM], usize>,
     /// For the n-gram that starts at each position, the position after its previous occurrence.
     earlier: Vec<Option<usize>>,
     backoff: usize,
@@ -24,7 +24,7 @@ impl Drafter {
     /// Up to `most` tokens that may follow `tokens`, which only ever grows between calls.
     pub fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<u32> {
         let Some((matched, source)) = self.longest_match(tokens) else { return Vec::new() };
-        let length = (matched + 1).saturating_sub(GRAM + self.backoff);
+        let length = (matched + 1).saturating_sub(NGRAM + self.backoff);
         tokens[source..].iter().copied().cycle().take(length.min(most)).collect()
     }
 
@@ -36,17 +36,17 @@ impl Drafter {
         };
     }
 
-    /// The length of the longest earlier match for the ending, and the position after it.
+    /// The length of the longest earlier match for the suffix, and the position after it.
     fn longest_match(&mut self, tokens: &[u32]) -> Option<(usize, usize)> {
-        for (start, gram) in tokens.array_windows::<GRAM>().enumerate().skip(self.earlier.len()) {
-            self.earlier.push(self.latest.insert(*gram, start + GRAM));
+        for (start, ngram) in tokens.array_windows::<NGRAM>().enumerate().skip(self.earlier.len()) {
+            self.earlier.push(self.latest.insert(*ngram, start + NGRAM));
         }
         let matched = |end: usize| {
             let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev());
-            pairs.take(LONGEST_MATCH).take_while(|(a, b)| a == b).count()
+            pairs.take(MAX_MATCH).take_while(|(a, b)| a == b).count()
         };
-        std::iter::successors(*self.earlier.last()?, |end| self.earlier[end - GRAM])
-            .take(PLACES)
+        std::iter::successors(*self.earlier.last()?, |end| self.earlier[end - NGRAM])
+            .take(MAX_CANDIDATES)
             .map(|end| (matched(end), end))
             .max()
     }

@@ -11,7 +11,7 @@ use super::sequence::{FeatureRun, Sequence};
 use super::{Plan, Scheduler, Update};
 
 impl Scheduler {
-    /// Works on an image that a sequence has reached. One that the KV cache covers is never reached.
+    /// Works on an image that a sequence has reached. One within a prefix cache hit needs no encoding.
     ///
     /// As a `last_resort`, the oldest sequence's image may evict those that others are yet to read.
     pub(super) fn plan_encode(&mut self, last_resort: bool) -> Option<Plan> {
@@ -25,7 +25,7 @@ impl Scheduler {
             }
         }
         let oldest = *awaited.first()?;
-        // Every other step goes to the smallest image, so that it passes a large one.
+        // Every other step goes to the smallest image, so that it need not wait for a large one.
         if self.encode_steps % 2 == 1 {
             awaited.sort_by_key(|(_, image)| image.chunk.pixels.len());
         }
@@ -43,8 +43,8 @@ impl Scheduler {
         self.updates.push((id, Update::Started));
         self.just_encoded = true;
         self.encode_steps += 1;
-        let streaming = self.sequences.iter().any(Sequence::is_stream);
-        let pieces = self.costs.pieces(if streaming { Target::INTERACTIVE } else { Target::THROUGHPUT });
+        let decoding = self.sequences.iter().any(Sequence::is_decoding);
+        let pieces = self.costs.pieces(if decoding { Target::INTERACTIVE } else { Target::THROUGHPUT });
         let release = self.images.take_stale().iter().map(|slot| slot.0).collect();
         Some(Plan::Encode(Encode { release, image_slot: image_slot.0, image, pieces }, hash))
     }

@@ -1,4 +1,4 @@
-//! Spends one step's budget: on streams, then on prompts, and on drafts if there are none.
+//! Spends one step's budget: on decoding sequences, then on prompts, and on drafts if there is no prompt.
 
 use std::collections::HashSet;
 use std::mem;
@@ -13,44 +13,44 @@ use super::{Plan, Scheduler, Update};
 /// The oldest prompt gets the budget divided by this, and the shortest prompts get the rest.
 const OLDEST_SHARE: usize = 4;
 /// Each scored token takes a whole row of logits in the shard.
-const MOST_SCORED_TOKENS: usize = 128;
+const MAX_SCORED_TOKENS: usize = 128;
 
 impl Scheduler {
     pub(super) fn plan_forward(&mut self) -> Option<Plan> {
         let mut copies = Vec::new();
-        let (mut streams, mut stream_units) = (0, 0.0);
-        for index in self.select(Sequence::is_stream) {
+        let (mut decoding, mut decode_units) = (0, 0.0);
+        for index in self.select(Sequence::is_decoding) {
             if self.grant(index, 1, &mut copies) == 1 {
-                streams += 1;
-                stream_units += self.costs.units(self.sequences[index].computed, 1);
+                decoding += 1;
+                decode_units += self.costs.units(self.sequences[index].computed, 1);
             }
         }
-        self.grant_prompts(stream_units, &mut copies);
+        self.grant_prompts(decode_units, &mut copies);
 
         let planned = self.select(|sequence| sequence.planned > 0);
-        let mut draft_room = match planned.len() == streams {
-            true => self.settings.cheap_tokens.saturating_sub(streams),
+        let mut draft_budget = match planned.len() == decoding {
+            true => self.settings.cheap_tokens.saturating_sub(decoding),
             false => 0,
         };
         let mut rows = Vec::with_capacity(planned.len());
         for &index in &planned {
-            let draft = self.draft(index, draft_room, &mut copies);
-            draft_room -= draft.len();
+            let draft = self.draft(index, draft_budget, &mut copies);
+            draft_budget -= draft.len();
             rows.push(self.row(index, draft));
         }
         let ids = planned.iter().map(|&index| self.sequences[index].id).collect();
         (!rows.is_empty()).then_some(Plan::Forward(Forward { copies, rows }, ids))
     }
 
-    fn grant_prompts(&mut self, stream_units: f64, copies: &mut Vec<BlockCopy>) {
-        let mut prompts = self.select(|s| s.is_active() && !s.is_stream() && self.computable(s) > 0);
+    fn grant_prompts(&mut self, decode_units: f64, copies: &mut Vec<BlockCopy>) {
+        let mut prompts = self.select(|s| s.is_active() && !s.is_decoding() && self.computable(s) > 0);
         let Some(&oldest) = prompts.first() else { return };
         prompts.sort_by_key(|&index| self.sequences[index].gap());
 
-        let budget_for = |target| self.costs.budget(target, stream_units, self.settings.max_prefill_tokens);
+        let budget_for = |target| self.costs.budget(target, decode_units, self.settings.max_prefill_tokens);
         let shortest = &self.sequences[prompts[0]];
         let interactive = budget_for(Target::INTERACTIVE);
-        let token_awaited = stream_units > 0.0 || shortest.gap() <= interactive.tokens(shortest.computed);
+        let token_awaited = decode_units > 0.0 || shortest.gap() <= interactive.tokens(shortest.computed);
         let mut budget = if token_awaited { interactive } else { budget_for(Target::THROUGHPUT) };
 
         let mut filling = HashSet::new();
@@ -89,7 +89,7 @@ impl Scheduler {
         let mut runs = sequence.request.feature_runs(sequence.computed..sequence.goal());
         let missing = runs.find(|run| !self.images.is_encoded(&run.image.hash));
         let tokens = missing.map_or(sequence.gap(), |run| run.positions.start - sequence.computed);
-        if sequence.scores.is_some() { tokens.min(MOST_SCORED_TOKENS) } else { tokens }
+        if sequence.scores.is_some() { tokens.min(MAX_SCORED_TOKENS) } else { tokens }
     }
 
     /// Adds as many of `wanted` tokens to a sequence's row as there are blocks for.

@@ -37,11 +37,11 @@ pub struct Settings {
     pub prefix_caching: bool,
     /// The longest draft.
     pub speculate: usize,
-    /// The most stream and draft tokens in a step. Past this, a draft costs as much as it can save.
+    /// The most decode and draft tokens in a step. Past this, a draft costs as much as it can save.
     pub cheap_tokens: usize,
     pub image_cache_bytes: usize,
     pub image_token_bytes: usize,
-    /// Of the model.
+    /// The model's parameter count.
     pub parameters: u64,
 }
 
@@ -55,13 +55,13 @@ pub enum Plan {
 /// Something that has happened to a sequence.
 #[derive(Debug, PartialEq)]
 pub enum Update {
-    /// The step just planned works for it. May come more than once.
+    /// The step just planned does work for it. May come more than once.
     Started,
     Event {
         event: Event,
         cached_tokens: usize,
     },
-    /// It is gone, having finished or with the reason why not.
+    /// It has been removed, either finished or failed with this reason.
     Ended(Result<(), String>),
 }
 

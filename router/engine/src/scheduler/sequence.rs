@@ -102,7 +102,7 @@ impl Sequence {
         self.tokens.len() - self.request.prompt.len()
     }
 
-    /// Where the gap ends. Scoring alone has no use for the logits after the last token.
+    /// The position to compute up to. A request that only scores needs no logits for its last token.
     pub fn goal(&self) -> usize {
         self.tokens.len() - usize::from(self.request.max_tokens == 0)
     }
@@ -115,8 +115,8 @@ impl Sequence {
         matches!(self.state, State::Admitted(..) | State::Running(_))
     }
 
-    /// Whether it yields a token with every step.
-    pub fn is_stream(&self) -> bool {
+    /// Whether it is past its prefill, and yields a token with every step.
+    pub fn is_decoding(&self) -> bool {
         self.is_active() && self.generated() > 0 && self.gap() == 1
     }
 

@@ -17,7 +17,7 @@ pub enum State {
     Suspended(Tail),
 }
 
-/// Whose a sequence's last block is. A sibling's must be copied before it is written to.
+/// Whether a sequence's last block is shared with a sibling, and so must be copied on write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tail {
     Own,

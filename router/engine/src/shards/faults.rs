@@ -22,7 +22,7 @@ pub enum Health {
     Dead,
 }
 
-/// Sleeps in parts, so that a pause of the whole container uses up one of them and is not taken for a hang.
+/// Sleeps in parts, so that a frozen container loses only one part on resuming, and is not taken for hung.
 pub async fn wait_out(duration: Duration) {
     for _ in 0..PARTS {
         sleep(duration / PARTS).await;
@@ -46,7 +46,7 @@ pub fn describe_hang(ranks: &str, timeout: Duration, doing: &str) -> String {
     format!("{ranks} hung while {doing}: no answer for {} s (--step-timeout)", timeout.as_secs_f64())
 }
 
-async fn check_health(channel: &Channel, limit: Duration) -> Health {
+async fn check_health(channel: &Channel, check_timeout: Duration) -> Health {
     let mut client = HealthClient::new(channel.clone());
     tokio::select! {
         biased;
@@ -54,27 +54,27 @@ async fn check_health(channel: &Channel, limit: Duration) -> Health {
             Err(status) if is_broken_connection(&status) => Health::Dead,
             _ => Health::Alive,
         },
-        () = wait_out(limit) => Health::Silent,
+        () = wait_out(check_timeout) => Health::Silent,
     }
 }
 
-pub async fn check_all(channels: &[Channel], limit: Duration) -> Vec<Health> {
-    join_all(channels.iter().map(|channel| check_health(channel, limit))).await
+pub async fn check_all(channels: &[Channel], check_timeout: Duration) -> Vec<Health> {
+    join_all(channels.iter().map(|channel| check_health(channel, check_timeout))).await
 }
 
-/// A status that a shard has sent has no source.
+/// tonic gives a status a source only if the transport failed, never if a shard sent it.
 fn is_broken_connection(status: &Status) -> bool {
     status.source().is_some()
 }
 
 /// Names the first cause of an error from `rank`, which may only be reporting that a peer has gone.
-pub async fn blame(channels: &[Channel], rank: usize, status: &Status, doing: &str) -> String {
+pub async fn diagnose(channels: &[Channel], rank: usize, status: &Status, doing: &str) -> String {
     if is_broken_connection(status) {
         return format!("rank {rank} died while {doing}");
     }
-    let healths = check_all(channels, HEALTH_CHECK_TIMEOUT).await;
+    let checks = check_all(channels, HEALTH_CHECK_TIMEOUT).await;
     let report = status.message();
-    match healths.iter().enumerate().find(|&(other, &health)| other != rank && health != Health::Alive) {
+    match checks.iter().enumerate().find(|&(other, &health)| other != rank && health != Health::Alive) {
         Some((other, &health)) => {
             let fate = if health == Health::Dead { "died" } else { "hung" };
             format!("rank {other} {fate} while {doing}; rank {rank} reports: {report}")

@@ -16,7 +16,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Response, Status};
 
-use super::faults::{blame, first_to_hang};
+use super::faults::{diagnose, first_to_hang};
 use super::{Rank, Shards};
 use crate::EngineOptions;
 
@@ -38,7 +38,7 @@ impl Shards {
 
         let infos =
             startup.on_all("loading the model", async |mut rank| rank.info(InfoRequest {}).await).await?;
-        let info = agreed(infos, &sockets)?;
+        let info = check_infos(infos, &sockets)?;
 
         let warmup = WarmupRequest { collective_id: info.collective_id.clone(), ..warmup };
         let warm = startup.on_all("warming up", async |mut rank| rank.warmup(warmup.clone()).await).await?;
@@ -54,10 +54,10 @@ impl Shards {
     }
 }
 
-async fn dial(rank: usize, path: &Path, limit: Duration) -> Result<Channel, String> {
-    let deadline = Instant::now() + limit;
+async fn dial(rank: usize, path: &Path, timeout: Duration) -> Result<Channel, String> {
+    let deadline = Instant::now() + timeout;
     let never_joined = |error: &dyn Error| {
-        let (seconds, path) = (limit.as_secs_f64(), path.display());
+        let (seconds, path) = (timeout.as_secs_f64(), path.display());
         format!(
             "rank {rank} never joined: nothing listens at {path} after {seconds} s (--step-timeout): {error}"
         )
@@ -96,7 +96,7 @@ impl Startup<'_> {
             tokio::select! {
                 answer = call(client) => match answer {
                     Ok(answer) => Ok(answer.into_inner()),
-                    Err(status) => Err(blame(&self.channels, rank, &status, doing).await),
+                    Err(status) => Err(diagnose(&self.channels, rank, &status, doing).await),
                 },
                 () = sleep_until(self.deadline) => {
                     let seconds = self.options.startup_timeout.as_secs_f64();
@@ -113,7 +113,7 @@ impl Startup<'_> {
 }
 
 /// Rank 0's description, if all ranks are where they should be and have loaded the same model.
-fn agreed(infos: Vec<InfoResponse>, sockets: &[PathBuf]) -> Result<InfoResponse, String> {
+fn check_infos(infos: Vec<InfoResponse>, sockets: &[PathBuf]) -> Result<InfoResponse, String> {
     let model =
         |info: &InfoResponse| (info.model_type.clone(), info.parameters, info.vocab_size, info.dtype.clone());
     let first = &infos[0];

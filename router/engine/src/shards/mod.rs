@@ -13,7 +13,9 @@ use tokio::sync::mpsc;
 use tonic::transport::Channel;
 use tonic::{Status, Streaming};
 
-use self::faults::{HEALTH_CHECK_TIMEOUT, Health, blame, check_all, describe_hang, first_to_hang, wait_out};
+use self::faults::{
+    HEALTH_CHECK_TIMEOUT, Health, check_all, describe_hang, diagnose, first_to_hang, wait_out,
+};
 
 struct Rank {
     /// Holds one step at most: the next is planned from this one's answer.
@@ -53,21 +55,21 @@ impl Shards {
     pub async fn receive(&mut self) -> Result<Done, String> {
         let answers = (self.ranks.iter_mut().enumerate())
             .map(async |(index, rank)| rank.answer().await.map_err(|status| (index, status)));
-        // One rank's hang stops all of them at the next all-reduce. Health checks tell them apart.
+        // One rank's hang stops all of them at the next all-reduce. Health checks find the one that hung.
         let watchdog = async {
-            let limit = HEALTH_CHECK_TIMEOUT.min(self.step_timeout / 2);
-            wait_out(self.step_timeout - limit).await;
-            tokio::join!(check_all(&self.channels, limit), wait_out(limit)).0
+            let check_timeout = HEALTH_CHECK_TIMEOUT.min(self.step_timeout / 2);
+            wait_out(self.step_timeout - check_timeout).await;
+            tokio::join!(check_all(&self.channels, check_timeout), wait_out(check_timeout)).0
         };
         let outcome = tokio::select! {
             biased;
             answers = try_join_all(answers) => Ok(answers),
-            healths = watchdog => Err(healths),
+            checks = watchdog => Err(checks),
         };
         match outcome {
             Ok(Ok(mut answers)) => Ok(answers.swap_remove(0)),
-            Ok(Err((rank, status))) => Err(blame(&self.channels, rank, &status, "running a step").await),
-            Err(healths) => Err(self.hung(&healths)),
+            Ok(Err((rank, status))) => Err(diagnose(&self.channels, rank, &status, "running a step").await),
+            Err(checks) => Err(self.hung(&checks)),
         }
     }
 
@@ -79,12 +81,12 @@ impl Shards {
             cause = first_to_hang(&self.channels, self.step_timeout, "idle") => return cause,
         };
         let status = answer.err().unwrap_or_else(|| Status::internal("it answered unasked"));
-        blame(&self.channels, rank, &status, "idle").await
+        diagnose(&self.channels, rank, &status, "idle").await
     }
 
-    fn hung(&self, healths: &[Health]) -> String {
-        let all_alive = healths.iter().all(|&health| health == Health::Alive);
-        let suspects = (self.ranks.iter().zip(healths).enumerate())
+    fn hung(&self, checks: &[Health]) -> String {
+        let all_alive = checks.iter().all(|&health| health == Health::Alive);
+        let suspects = (self.ranks.iter().zip(checks).enumerate())
             .filter(
                 |(_, (rank, health))| if all_alive { rank.owes_answer } else { **health != Health::Alive },
             )

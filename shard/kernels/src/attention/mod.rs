@@ -10,7 +10,7 @@ pub use cache::{BLOCK_TOKENS, KvCache};
 
 use self::segment::{Pages, Partials, SEGMENT};
 use crate::matmul::{TILE_ROWS, even_pieces};
-use crate::output::Lent;
+use crate::output::SharedMut;
 use crate::simd::{Simd, with_simd};
 use crate::{Kernels, OutOfMemory};
 
@@ -125,7 +125,7 @@ impl Job<'_> {
     /// # Safety
     /// Each task may be finished by one thread only.
     #[inline(always)]
-    unsafe fn finish(&self, task: &Task, partials: &Partials, out: &Lent<f32>) {
+    unsafe fn finish(&self, task: &Task, partials: &Partials, out: &SharedMut<f32>) {
         let (dim, heads) = (self.cache.layout.head_dim, self.cache.layout.kv_heads * self.group);
         for (index, row) in task.rows.clone().enumerate() {
             let (token, head) =
@@ -198,7 +198,7 @@ impl Kernels {
         }
 
         let mut attended = vec![0.0; tokens * heads * dim];
-        let out = Lent::new(&mut attended);
+        let out = SharedMut::new(&mut attended);
         if tasks.len() >= TASKS_PER_THREAD * self.threads() {
             self.pool.run(tasks.len(), &|index| {
                 let task = &tasks[index];

@@ -97,7 +97,7 @@ impl Pages<'_> {
         let end = seen.map(|range| range.end.div_ceil(BLOCK_TOKENS)).max().unwrap_or(0);
         let origin = base.max(first * BLOCK_TOKENS);
 
-        // Memory never rests: scoring fetches the values, and mixing them fetches the next keys.
+        // To keep memory busy, scoring prefetches the values, and summing them prefetches the next keys.
         if const { fits::<S>(ROWS, 2) } {
             self.score::<S, ROWS, 2>(s, queries, first..end, scores);
         } else {

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use super::{Attention, BLOCK_TOKENS, KvCache, Sequence};
 use crate::Kernels;
-use crate::elementwise::inverse_deviation;
-use crate::output::Lent;
+use crate::elementwise::inverse_rms;
+use crate::output::SharedMut;
 use crate::simd::{Simd, with_simd};
 
 /// Tokens of one sequence that land in one block.
@@ -33,9 +33,9 @@ fn runs(sequences: &[Sequence]) -> Vec<Run> {
 
 /// Norms and rotates one head in place.
 #[inline(always)]
-fn place<S: Simd>(s: S, head: &mut [f32], norm: Option<(&[f32], f32)>, cos: &[f32], sin: &[f32]) {
+fn norm_rotate<S: Simd>(s: S, head: &mut [f32], norm: Option<(&[f32], f32)>, cos: &[f32], sin: &[f32]) {
     if let Some((weight, eps)) = norm {
-        let scale = inverse_deviation(s, head, 0.0, eps);
+        let scale = inverse_rms(s, head, 0.0, eps);
         head.iter_mut().zip(weight).for_each(|(x, weight)| *x = *x * scale * weight);
     }
     let (first, second) = head.split_at_mut(cos.len());
@@ -66,7 +66,7 @@ impl Kernels {
         let mut written: Vec<usize> = runs.iter().map(|run| run.block).collect();
         written.sort_unstable();
         let mut queries = vec![0.0; tokens * heads * dim];
-        let (lent_queries, lines) = (Lent::new(&mut queries), Lent::new(cache.lines_mut()));
+        let (shared_queries, lines) = (SharedMut::new(&mut queries), SharedMut::new(cache.lines_mut()));
         let store_run = |index: usize| {
             let run = &runs[index];
             // SAFETY: runs go to different threads only if no two have the same block.
@@ -83,14 +83,14 @@ impl Kernels {
                     for kv_head in 0..kv_heads {
                         let at = (kv_head * tokens + token) * group * dim;
                         // SAFETY: a token is in one run.
-                        let queries = unsafe { lent_queries.part(at..at + group * dim) };
+                        let queries = unsafe { shared_queries.part(at..at + group * dim) };
                         queries.copy_from_slice(head(kv_head * group, group));
                         for query in queries.chunks_exact_mut(dim) {
-                            place(s, query, query_norm, cos, sin);
+                            norm_rotate(s, query, query_norm, cos, sin);
                             query.iter_mut().for_each(|x| *x *= attention.scale);
                         }
                         key.copy_from_slice(head(heads + kv_head, 1));
-                        place(s, &mut key, key_norm, cos, sin);
+                        norm_rotate(s, &mut key, key_norm, cos, sin);
                         layout.write(s, block, kv_head, offset, &key, head(heads + kv_heads + kv_head, 1));
                     }
                 }

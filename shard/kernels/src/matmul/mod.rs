@@ -16,7 +16,7 @@ pub use pack::{Element, PackedMatrix, Quantization, Rows};
 use self::pack::Format;
 use crate::Kernels;
 use crate::memory::CACHE_LINE;
-use crate::output::{Lent, written_by};
+use crate::output::{SharedMut, written_by};
 use crate::simd::{LANES, Simd, math, with_simd};
 
 /// Outputs in a panel: one vector.
@@ -89,7 +89,7 @@ struct Job<'a, P> {
     product: &'a P,
     matrix: &'a PackedMatrix,
     bias: Option<&'a [f32]>,
-    out: &'a Lent<'a, MaybeUninit<f32>>,
+    out: &'a SharedMut<'a, MaybeUninit<f32>>,
 }
 
 impl<P: Product> Job<'_, P> {
@@ -97,7 +97,7 @@ impl<P: Product> Job<'_, P> {
     /// No other task may have these rows of these panels.
     unsafe fn task<S: Simd>(&self, s: S, rows: Range<usize>, panels: Range<usize>) {
         let height = rows.len().min(TILE_ROWS);
-        // A lone tile waits for memory, and several wait for arithmetic.
+        // A task of one tile is memory-bound, and a task of several is compute-bound.
         let widest = if rows.len() <= TILE_ROWS { S::STREAMS } else { P::WIDEST };
         let fit = |width| panels.len().is_multiple_of(width) && width <= widest && fits::<S>(height, width);
         // SAFETY: the caller's promise.
@@ -220,7 +220,7 @@ impl Kernels {
         let block_rows = rows.div_ceil(block_count.max(1)).next_multiple_of(TILE_ROWS).max(1);
         let panels = matrix.rows().div_ceil(PANEL);
         let groups = panels.div_ceil(TASK_PANELS);
-        let write = |out: &Lent<MaybeUninit<f32>>| {
+        let write = |out: &SharedMut<MaybeUninit<f32>>| {
             let job = Job { product, matrix, bias, out };
             self.pool.run(rows.div_ceil(block_rows) * groups, &|task| {
                 let (row, panel) = (task / groups * block_rows, task % groups * TASK_PANELS);

@@ -21,7 +21,7 @@ fn f16_at(line: &F16, output: usize) -> f32 {
     half::f16::from_bits(line[output]).to_f32()
 }
 
-/// A line through the levels from `lowest` to `highest`.
+/// Maps the integer levels from `lowest` to `highest` to weights: `level * scale + offset`.
 #[derive(Clone, Copy)]
 struct Grid<S: Simd> {
     scale: S::Floats,
@@ -53,7 +53,7 @@ impl<S: Simd> Grid<S> {
         self.offset = s.div(s.sub(values, s.mul(self.scale, levels)), count);
     }
 
-    /// Rounds the line to what a block can store, so that levels are chosen against that.
+    /// Rounds the scale and offset to what a block can store, so that levels are chosen against that.
     #[inline(always)]
     fn store(&mut self, s: S) -> [F16; 2] {
         let stored = [s.narrow_f16(self.scale), s.narrow_f16(self.offset)];

@@ -40,7 +40,7 @@ impl Flash {
         scale: f32,
         window_left: Option<usize>,
     ) -> Result<Tensor> {
-        // Seeing no token to the right is what makes the call causal.
+        // A right window of 0 makes the call causal.
         let (window_right, bidirectional_ranges, softcap) = (Some(0), None, None);
         Ok(candle_flash_attn::flash_attn_varlen_paged_windowed(
             &queries.contiguous()?,

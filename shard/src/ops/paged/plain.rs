@@ -1,4 +1,4 @@
-//! What flash attention's paged call promises, in ordinary candle operations and f32.
+//! The equivalent of flash attention's paged call, in ordinary candle operations and f32.
 
 use std::ops::Range;
 
@@ -14,7 +14,7 @@ pub const MAX_TILE_VALUES: usize = 1 << 26;
 
 /// `index_select` turns this index into zeros. Padding must not read stale pages: they could hold
 /// another sequence's NaN, which survives a weight of zero.
-const NOTHING: u32 = u32::MAX;
+const PADDING: u32 = u32::MAX;
 
 /// A step's queries, cut in order into tiles that each take one pair of matrix products.
 pub struct Plain {
@@ -44,20 +44,20 @@ impl Plain {
         window_left: Option<usize>,
         heads: usize,
         pages: &Tensor,
-        room: usize,
+        max_values: usize,
     ) -> Result<Self> {
         let (_, _, kv_heads, head_dim) = pages.dims4()?;
         let first_key = |query: usize| window_left.map_or(0, |left| query.saturating_sub(left));
         let mut tiles: Vec<Vec<Run>> = Vec::new();
         let rows = lengths(&varlen.seqlens_q).zip(lengths(&varlen.seqlens_k));
         for ((query_count, key_count), blocks) in rows.zip(varlen.block_table.chunks(varlen.table_width)) {
-            let most_queries = (room / (heads * key_count)).max(1);
-            for start in (key_count - query_count..key_count).step_by(most_queries) {
-                let end = key_count.min(start + most_queries);
+            let max_queries = (max_values / (heads * key_count)).max(1);
+            for start in (key_count - query_count..key_count).step_by(max_queries) {
+                let end = key_count.min(start + max_queries);
                 let run = Run { queries: start..end, keys: first_key(start)..end, blocks };
                 let values_per_key = (heads * run.queries.len()).max(kv_heads * head_dim);
                 let fits = |tile: &[Run]| {
-                    (tile.len() + 1) * widest(tile).max(run.keys.len()) * values_per_key <= room
+                    (tile.len() + 1) * widest(tile).max(run.keys.len()) * values_per_key <= max_values
                 };
                 match tiles.last_mut() {
                     Some(tile) if tile[0].queries.len() == run.queries.len() && fits(tile) => tile.push(run),
@@ -69,7 +69,7 @@ impl Plain {
         let mut token = 0;
         let tile = |runs: &Vec<Run>| {
             let (queries, keys) = (runs[0].queries.len(), widest(runs));
-            let mut sources = vec![NOTHING; runs.len() * kv_heads * keys];
+            let mut sources = vec![PADDING; runs.len() * kv_heads * keys];
             let mut visible = vec![0u8; runs.len() * queries * keys];
             for (index, sources) in sources.chunks_mut(keys).enumerate() {
                 let (run, head) = (&runs[index / kv_heads], index % kv_heads);
