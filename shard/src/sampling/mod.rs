@@ -28,13 +28,11 @@ impl Sampler {
         let settings = admission.sampling.clone().unwrap_or_default();
         settings.check_ranges()?;
         let biased = settings.logit_bias.iter().map(|bias| &bias.token_id);
-        if let Some(id) = biased.chain(&admission.history).find(|&&id| id as usize >= vocab_size) {
-            return Err(format!("token {id} is outside the vocabulary of {vocab_size}"));
-        }
+        check_ids(biased.chain(&admission.history), vocab_size)?;
         Ok(Self { penalties: Penalties::new(&settings, admission), settings, id_limit })
     }
 
-    /// Whether the first largest logit with text is the whole answer.
+    /// Whether an argmax over the ids below `id_limit` is all that sampling has to do.
     pub fn is_plain_greedy(&self) -> bool {
         self.settings.temperature == 0.0
             && self.settings.logprobs() == Logprobs::None
@@ -51,16 +49,16 @@ impl Sampler {
     ) -> Result<Token, String> {
         let adjusted = self.adjust(model_logits, mask);
         let logits = &adjusted[..self.id_limit];
-        let peak = finite_peak(logits)?;
+        let max = finite_max(logits)?;
 
         let distribution =
-            (self.settings.temperature > 0.0).then(|| Distribution::new(logits, peak, &self.settings));
+            (self.settings.temperature > 0.0).then(|| Distribution::new(logits, max, &self.settings));
         let id = match &distribution {
             Some(distribution) => distribution.pick(uniform(self.settings.seed, position)),
-            None => ranking::first_at(logits, peak),
+            None => ranking::first_at(logits, max),
         };
         if let Some(penalties) = &mut self.penalties {
-            penalties.record(id);
+            penalties.count(id, true);
         }
         match (self.settings.logprobs(), distribution) {
             (Logprobs::Model, _) => self.score(model_logits, id),
@@ -87,11 +85,11 @@ impl Sampler {
 
     /// The log-softmax of `id`, and of the likeliest tokens.
     pub fn score(&self, logits: &[f32], id: u32) -> Result<Token, String> {
-        let peak = finite_peak(logits)?;
-        let log_total = vocabulary::total_weight(logits, peak).ln();
-        let logprob = |logit: f32| logit - peak - log_total;
+        let max = finite_max(logits)?;
+        let log_total = vocabulary::total_weight(logits, max).ln();
+        let logprob = |logit: f32| logit - max - log_total;
         let logit = logits.get(id as usize).ok_or_else(|| format!("token {id} is outside the vocabulary"))?;
-        let top = ranking::likeliest(&logits[..self.id_limit], self.top_count(), f32::MIN, logprob);
+        let top = ranking::candidates(&logits[..self.id_limit], self.top_count(), f32::MIN, logprob);
         Ok(Token { id, logprob: logprob(*logit), top })
     }
 
@@ -100,9 +98,16 @@ impl Sampler {
     }
 }
 
-fn finite_peak(logits: &[f32]) -> Result<f32, String> {
+pub fn check_ids<'a>(mut ids: impl Iterator<Item = &'a u32>, vocab_size: usize) -> Result<(), String> {
+    match ids.find(|&&id| id as usize >= vocab_size) {
+        Some(id) => Err(format!("token {id} is outside the vocabulary of {vocab_size}")),
+        None => Ok(()),
+    }
+}
+
+fn finite_max(logits: &[f32]) -> Result<f32, String> {
     match vocabulary::maximum(logits) {
-        peak if peak.is_finite() => Ok(peak),
+        max if max.is_finite() => Ok(max),
         f32::NEG_INFINITY => Err("no token is allowed at this point".into()),
         _ => Err("the model's logits are not finite".into()),
     }

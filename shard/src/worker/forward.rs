@@ -1,19 +1,19 @@
 //! Runs one `Forward`: the pass, then the scores and samples that its rows ask for.
 
-use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
 use tengen_proto::step_request::Work;
-use tengen_proto::{BlockId, Forward, Mask, Row, RowOutput, Sampled, SlotId, StepRequest, Token};
+use tengen_proto::{BlockId, Forward, Mask, Row, RowOutput, Sample, Sampled, SlotId, StepRequest, Token};
 
 use super::validate::blocks_of;
-use super::{Fault, Next, Session, TEXT_ONLY, Worker};
+use super::{Fault, Next, Samplers, Session, TEXT_ONLY, Worker, malformed};
 use crate::model::Batch;
 use crate::ops::{Sequence, host};
 use crate::sampling::Sampler;
+use crate::split::Split;
 
 /// Prompts are scored this many logits at a time.
 const SCORED_LOGITS: usize = 1 << 22;
@@ -22,7 +22,7 @@ const SCORED_LOGITS: usize = 1 << 22;
 enum SamplingInput {
     Logits(Tensor),
     /// For each position and each rank: its best logit, that token's id, and the sum of its logits.
-    Best(Tensor),
+    Argmax(Tensor),
 }
 
 impl Worker {
@@ -33,7 +33,6 @@ impl Worker {
         next: Next,
     ) -> Result<Sampled, Fault> {
         let (started, rows) = (Instant::now(), forward.rows.as_slice());
-        let malformed = |error: anyhow::Error| Fault::Malformed(format!("{error:#}"));
         let admitted =
             session.limits.check(forward, |slot| session.samplers.contains_key(&slot)).map_err(malformed)?;
         let batch = self.batch(rows, session.limits.longest).map_err(malformed)?;
@@ -62,32 +61,23 @@ impl Worker {
             Some(SamplingInput::Logits(logits)) => {
                 self.sample(&session.samplers, rows, &logits, &masks, &mut outputs)?
             }
-            Some(SamplingInput::Best(best)) => take_best(rows, &best, &mut outputs)?,
+            Some(SamplingInput::Argmax(best)) => take_argmax(rows, &best, &mut outputs)?,
             None => {}
         }
         let rows = if self.split.rank == 0 { outputs } else { Vec::new() };
         Ok(Sampled { rows, forward_nanos, sample_nanos: started.elapsed().as_nanos() as u64 })
     }
 
-    /// The positions to sample come first among those wanted, and then the positions to score.
+    /// `Batch::wanted` lists all the positions to sample, and then all the positions to score.
     fn batch<'a>(&self, rows: &'a [Row], longest: usize) -> Result<Batch<'a>> {
-        let mut batch = Batch {
-            tokens: Vec::new(),
-            sequences: Vec::new(),
-            images: Vec::new(),
-            wanted: Vec::new(),
-            longest,
-        };
+        let mut batch = Batch { longest, ..Batch::default() };
         let mut scored = Vec::new();
         for row in rows {
             let first = batch.tokens.len() as u32;
             let end = first + row.token_ids.len() as u32;
             batch.tokens.extend(&row.token_ids);
-            batch.sequences.push(Sequence {
-                start: row.start as usize,
-                len: row.token_ids.len(),
-                blocks: blocks_of(row),
-            });
+            let (start, len) = (row.start as usize, row.token_ids.len());
+            batch.sequences.push(Sequence { start, len, blocks: blocks_of(row) });
             batch.wanted.extend(end - row.samples..end);
             scored.extend(first..first + row.score_ids.len() as u32);
             for span in &row.images {
@@ -141,17 +131,17 @@ impl Worker {
             row.samples == 0 || !row.masked && sampler_of(&session.samplers, row).is_plain_greedy()
         };
         // Where only the best token matters, a GPU need not send the host its logits.
-        let all_compete =
-            self.split.last().share(self.decoder.config.vocab_size).start < session.limits.sampled_ids;
-        if !self.capabilities.device_argmax || !all_compete || !rows.iter().all(greedy) {
+        let last = Split { rank: self.split.world_size - 1, ..self.split };
+        let all_have_ids = last.share(self.decoder.config.vocab_size).start < session.limits.id_limit;
+        if !self.capabilities.device_argmax || !all_have_ids || !rows.iter().all(greedy) {
             return Ok(collective.gather(&logits)?.map(SamplingInput::Logits));
         }
         let own = &self.decoder.vocabulary;
         let logits =
-            logits.narrow(1, 0, own.end.min(session.limits.sampled_ids) - own.start)?.to_dtype(DType::F32)?;
+            logits.narrow(1, 0, own.end.min(session.limits.id_limit) - own.start)?.to_dtype(DType::F32)?;
         let id = (logits.argmax_keepdim(1)?.to_dtype(DType::F32)? + own.start as f64)?;
         let best = Tensor::cat(&[logits.max_keepdim(1)?, id, logits.sum_keepdim(1)?], 1)?;
-        Ok(collective.gather(&best)?.map(SamplingInput::Best))
+        Ok(collective.gather(&best)?.map(SamplingInput::Argmax))
     }
 
     /// Waits for the `Sample`, if a row is masked.
@@ -160,14 +150,12 @@ impl Worker {
         if masked == 0 {
             return Ok(Vec::new());
         }
-        match next()? {
-            Some(StepRequest { work: Some(Work::Sample(sample)) }) => match sample.masks.len() {
-                sent if sent == masked || sent == 0 && self.split.rank > 0 => Ok(sample.masks),
-                sent => {
-                    Err(Fault::Malformed(format!("the Sample has {sent} masks for {masked} masked rows")))
-                }
-            },
-            _ => Err(Fault::Malformed("a Forward with a masked row must be followed by a Sample".into())),
+        let Some(StepRequest { work: Some(Work::Sample(Sample { masks })) }) = next()? else {
+            return Err(malformed("a Forward with a masked row must be followed by a Sample"));
+        };
+        match masks.len() {
+            sent if sent == masked || sent == 0 && self.split.rank > 0 => Ok(masks),
+            sent => Err(malformed(format!("the Sample has {sent} masks for {masked} masked rows"))),
         }
     }
 
@@ -189,7 +177,7 @@ impl Worker {
             self.compute.ops.map(tasks.len(), |task| {
                 let (index, first, mask) = tasks[task];
                 let mut sampler = sampler_of(samplers, &rows[index]);
-                follow_drafts(&rows[index], |nth, position| {
+                verify_draft(&rows[index], |nth, position| {
                     let logits = &logits[(first + nth) * vocab_size..][..vocab_size];
                     sampler.sample(logits, position, mask.map(|mask| &*mask.allowed))
                 })
@@ -200,17 +188,15 @@ impl Worker {
     }
 }
 
-type Samplers = HashMap<SlotId, Mutex<Sampler>>;
-
 /// The sampler of a checked row that samples or scores.
 fn sampler_of<'a>(samplers: &'a Samplers, row: &Row) -> MutexGuard<'a, Sampler> {
     samplers[&SlotId(row.slot)].lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn take_best(rows: &[Row], best: &Tensor, outputs: &mut [RowOutput]) -> Result<()> {
+fn take_argmax(rows: &[Row], best: &Tensor, outputs: &mut [RowOutput]) -> Result<()> {
     let (best, mut first) = (best.to_vec2::<f32>()?, 0);
     for (row, output) in rows.iter().zip(outputs) {
-        let drawn = follow_drafts(row, |nth, _| {
+        let drawn = verify_draft(row, |nth, _| {
             let ranks = best[first + nth].as_chunks().0;
             let finite = ranks.iter().all(|[_, _, sum]| sum.is_finite());
             let winner = ranks.iter().reduce(|a, b| if b[0] > a[0] { b } else { a }).filter(|_| finite);
@@ -223,8 +209,8 @@ fn take_best(rows: &[Row], best: &Tensor, outputs: &mut [RowOutput]) -> Result<(
     Ok(())
 }
 
-/// Calls `draw(nth sample, position of its token)` until a token differs from the draft for its place.
-fn follow_drafts(
+/// Calls `draw(nth sample, position of its token)` until a token differs from the draft token there.
+fn verify_draft(
     row: &Row,
     mut draw: impl FnMut(usize, u32) -> Result<Token, String>,
 ) -> Result<Vec<Token>, String> {

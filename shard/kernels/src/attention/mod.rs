@@ -10,7 +10,7 @@ pub use cache::{BLOCK_TOKENS, KvCache};
 
 use self::segment::{Pages, Partials, SEGMENT};
 use crate::matmul::{TILE_ROWS, even_pieces};
-use crate::output::Lent;
+use crate::output::SharedMut;
 use crate::simd::{Simd, with_simd};
 use crate::{Kernels, OutOfMemory};
 
@@ -125,7 +125,7 @@ impl Job<'_> {
     /// # Safety
     /// Each task may be finished by one thread only.
     #[inline(always)]
-    unsafe fn finish(&self, task: &Task, partials: &Partials, out: &Lent<f32>) {
+    unsafe fn finish(&self, task: &Task, partials: &Partials, out: &SharedMut<f32>) {
         let (dim, heads) = (self.cache.layout.head_dim, self.cache.layout.kv_heads * self.group);
         for (index, row) in task.rows.clone().enumerate() {
             let (token, head) =
@@ -163,13 +163,8 @@ impl Kernels {
         let mut cache = KvCache::new(blocks.len(), heads, head_dim)?;
         let attention =
             Attention { heads, scale, window: None, rotary: Rotary { cos: &[], sin: &[] }, qk_norm: None };
-        Ok(self.attend_with(
-            qkv,
-            &mut cache,
-            &[Sequence { start: 0, len, blocks: &blocks }],
-            &attention,
-            false,
-        ))
+        let sequence = Sequence { start: 0, len, blocks: &blocks };
+        Ok(self.attend_with(qkv, &mut cache, &[sequence], &attention, false))
     }
 
     fn attend_with(
@@ -203,7 +198,7 @@ impl Kernels {
         }
 
         let mut attended = vec![0.0; tokens * heads * dim];
-        let out = Lent::new(&mut attended);
+        let out = SharedMut::new(&mut attended);
         if tasks.len() >= TASKS_PER_THREAD * self.threads() {
             self.pool.run(tasks.len(), &|index| {
                 let task = &tasks[index];
@@ -223,10 +218,9 @@ impl Kernels {
         let mut partials = partials.iter();
         for task in &tasks {
             let mut merged = Partials::new(task.rows.len(), job.cache.layout.padded_dim());
-            partials
-                .by_ref()
-                .take(job.segments(task).len())
-                .for_each(|later| merged.merge(0, later, task.rows.len()));
+            for later in partials.by_ref().take(job.segments(task).len()) {
+                merged.merge(0, later, task.rows.len());
+            }
             // SAFETY: this thread alone writes.
             unsafe { job.finish(task, &merged, &out) };
         }
