@@ -15,30 +15,62 @@ const QUOTED_CHARACTERS: usize = 300;
 #[derive(Clone, Copy)]
 pub enum Length {
     AtMost(usize),
-    /// If the server honours `ignore_eos`.
+    /// Holds only if the server honours `ignore_eos`.
     Exactly(usize),
 }
 
 pub type Outcomes = Vec<Result<Exchange>>;
 
-/// A request that was answered in full.
+/// The reply to one request, and its timing.
+#[derive(Default)]
 pub struct Exchange {
-    pub sent: Instant,
-    /// Never empty: a reply with no text counts as one piece at its end.
-    pieces: Vec<Instant>,
+    /// How long after the request each piece came. A reply with no text counts as one piece at its end.
+    pieces: Vec<Duration>,
     pub text: String,
-    pub prompt_tokens: Option<u64>,
-    pub cached_tokens: Option<u64>,
     pub output_tokens: u64,
+    usage: Value,
+    finished: bool,
 }
 
 impl Exchange {
     pub fn first_token(&self) -> Duration {
-        self.pieces[0] - self.sent
+        self.pieces[0]
     }
 
     pub fn gaps(&self) -> impl Iterator<Item = Duration> {
         self.pieces.array_windows().map(|[earlier, later]| *later - *earlier)
+    }
+
+    pub fn prompt_tokens(&self) -> Option<u64> {
+        self.usage["prompt_tokens"].as_u64()
+    }
+
+    pub fn cached_tokens(&self) -> Option<u64> {
+        self.usage["prompt_tokens_details"]["cached_tokens"].as_u64()
+    }
+
+    fn read(&mut self, line: &str, elapsed: Duration) -> Result<()> {
+        let Some(data) = line.strip_prefix("data:").map(str::trim).filter(|data| !data.is_empty()) else {
+            return Ok(());
+        };
+        if data == "[DONE]" {
+            self.finished = true;
+            return Ok(());
+        }
+        let mut event: Value =
+            serde_json::from_str(data).with_context(|| format!("bad event {}", quote(data)))?;
+        ensure!(event["error"].is_null(), "the stream ended with {}", quote(&event["error"].to_string()));
+        let (choice, delta) = (&event["choices"][0], &event["choices"][0]["delta"]);
+        let text = |field: &str| delta[field].as_str().unwrap_or_default();
+        if ["content", "reasoning_content", "reasoning"].iter().any(|field| !text(field).is_empty()) {
+            self.pieces.push(elapsed);
+            self.text += text("content");
+        }
+        self.finished |= choice["finish_reason"].is_string();
+        if event["usage"].is_object() {
+            self.usage = event["usage"].take();
+        }
+        Ok(())
     }
 }
 
@@ -94,19 +126,24 @@ impl Server {
         if !status.is_success() {
             bail!("{status}: {}", quote(&response.text().await.unwrap_or_default()));
         }
-        let (mut reply, mut unread) = (Reply::default(), Vec::new());
+        let (mut reply, mut unread) = (Exchange::default(), Vec::new());
         while let Some(bytes) = response.chunk().await.context("the stream was cut")? {
-            let now = Instant::now();
+            let elapsed = sent.elapsed();
             unread.extend_from_slice(&bytes);
             let whole = unread.iter().rposition(|&byte| byte == b'\n').map_or(0, |newline| newline + 1);
             for line in String::from_utf8_lossy(&unread[..whole]).lines() {
-                reply.read(line, now)?;
+                reply.read(line, elapsed)?;
             }
             unread.drain(..whole);
             on_piece(reply.pieces.len());
         }
-        reply.read(&String::from_utf8_lossy(&unread), Instant::now())?;
-        reply.finish(sent)
+        reply.read(&String::from_utf8_lossy(&unread), sent.elapsed())?;
+        ensure!(reply.finished, "the reply is not a finished stream of server-sent events");
+        reply.output_tokens = reply.usage["completion_tokens"].as_u64().unwrap_or(reply.pieces.len() as u64);
+        if reply.pieces.is_empty() {
+            reply.pieces.push(sent.elapsed());
+        }
+        Ok(reply)
     }
 
     fn body(&self, messages: &[Value], length: Length) -> Value {
@@ -123,7 +160,7 @@ impl Server {
             body["top_p"] = top_p.into();
         }
         if self.requests.temperature > 0.0 {
-            // The warm pass of a conversation has to meet the same replies.
+            // The warm pass of a conversation must get the same replies as the cold one.
             body["seed"] = 1.into();
         }
         if self.requests.ignore_eos && matches!(length, Length::Exactly(_)) {
@@ -143,56 +180,6 @@ impl Server {
             Some(key) => request.bearer_auth(key),
             None => request,
         }
-    }
-}
-
-#[derive(Default)]
-struct Reply {
-    pieces: Vec<Instant>,
-    text: String,
-    usage: Value,
-    finished: bool,
-}
-
-impl Reply {
-    fn read(&mut self, line: &str, now: Instant) -> Result<()> {
-        let Some(data) = line.strip_prefix("data:").map(str::trim).filter(|data| !data.is_empty()) else {
-            return Ok(());
-        };
-        if data == "[DONE]" {
-            self.finished = true;
-            return Ok(());
-        }
-        let mut event: Value =
-            serde_json::from_str(data).with_context(|| format!("bad event {}", quote(data)))?;
-        ensure!(event["error"].is_null(), "the stream ended with {}", quote(&event["error"].to_string()));
-        let (choice, delta) = (&event["choices"][0], &event["choices"][0]["delta"]);
-        let text = |field: &str| delta[field].as_str().unwrap_or_default();
-        if ["content", "reasoning_content", "reasoning"].iter().any(|field| !text(field).is_empty()) {
-            self.pieces.push(now);
-            self.text += text("content");
-        }
-        self.finished |= choice["finish_reason"].is_string();
-        if event["usage"].is_object() {
-            self.usage = event["usage"].take();
-        }
-        Ok(())
-    }
-
-    fn finish(mut self, sent: Instant) -> Result<Exchange> {
-        ensure!(self.finished, "the reply is not a finished stream of server-sent events");
-        let output_tokens = self.usage["completion_tokens"].as_u64().unwrap_or(self.pieces.len() as u64);
-        if self.pieces.is_empty() {
-            self.pieces.push(Instant::now());
-        }
-        Ok(Exchange {
-            sent,
-            pieces: self.pieces,
-            text: self.text,
-            prompt_tokens: self.usage["prompt_tokens"].as_u64(),
-            cached_tokens: self.usage["prompt_tokens_details"]["cached_tokens"].as_u64(),
-            output_tokens,
-        })
     }
 }
 

@@ -15,7 +15,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -60,9 +60,9 @@ async fn run(options: Options) -> Result<()> {
     }
 
     let failed: usize = report.results.iter().map(|row| row.failed).sum();
-    let first = report.results.iter().find_map(|row| Some((row, row.first_error.as_ref()?)));
-    let first = first.map(|(row, error)| format!("{} on {}: {error}", row.scenario, row.server));
-    ensure!(failed == 0, "{failed} requests failed; the first was in {}", first.unwrap_or_default());
+    if let Some((row, error)) = report.results.iter().find_map(|row| Some((row, row.first_error.as_ref()?))) {
+        bail!("{failed} requests failed; the first was in {} on {}: {error}", row.scenario, row.server);
+    }
     Ok(())
 }
 
@@ -90,10 +90,9 @@ async fn race(options: &Options, servers: &[Server], seed: u64) -> Result<Vec<Ro
             }
         }
         for &cache in passes.iter().filter(|cache| options.cache.contains(cache)) {
-            let row = |(server, rounds): (&Server, &[Vec<Round>; 2])| {
-                Row::new(scenario, cache, &server.name, &rounds[cache as usize])
-            };
-            rows.extend(servers.iter().zip(&rounds).map(row));
+            for (server, rounds) in servers.iter().zip(&rounds) {
+                rows.push(Row::new(scenario, cache, &server.name, &rounds[cache as usize]));
+            }
         }
     }
     progress.finish_and_clear();

@@ -163,9 +163,8 @@ impl Options {
         let mut scenarios = Vec::new();
         for workload in workloads {
             let levels = match sweeps.iter().find(|(sweep, ..)| *sweep == workload) {
-                Some((_, levels, usual)) => {
-                    (if levels.is_empty() { *usual } else { levels }).iter().copied().map(Some).collect()
-                }
+                Some((_, given, default)) if given.is_empty() => default.iter().copied().map(Some).collect(),
+                Some((_, given, _)) => given.iter().copied().map(Some).collect(),
                 None => vec![None],
             };
             for scenario in levels.into_iter().map(|level| Scenario { workload, level }) {

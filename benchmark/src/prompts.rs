@@ -23,9 +23,9 @@ const ADJECTIVES: [&str; 12] = [
 ];
 const VERBS: [&str; 10] =
     ["met", "followed", "watched", "helped", "called", "found", "visited", "joined", "passed", "heard"];
-/// The first this many nouns are alive, and the rest are places.
+/// How many of `NOUNS` are people or animals. They come first, and the rest are places.
 const CREATURES: usize = 16;
-/// What `story` adds to its filler.
+/// The tokens that `story` adds to its filler words.
 pub const REQUEST_TOKENS: usize = 11;
 
 pub fn message(role: &str, content: impl Into<Value>) -> Value {
@@ -49,7 +49,7 @@ impl Prompts {
     }
 
     /// A request to repeat a passage, which reads well enough for a small model to comply.
-    pub fn dictation(&mut self, sentences: usize) -> String {
+    pub fn copy_task(&mut self, sentences: usize) -> String {
         let (creatures, places) = NOUNS.split_at(CREATURES);
         let mut sentence = || {
             let [adjective, one, verb, other, place] =
@@ -61,7 +61,7 @@ impl Prompts {
     }
 
     /// The content of a message: new pictures, then the text.
-    pub fn illustrated(&mut self, text: String, pictures: usize, size: (u32, u32)) -> Result<Value> {
+    pub fn with_pictures(&mut self, text: String, pictures: usize, size: (u32, u32)) -> Result<Value> {
         if pictures == 0 {
             return Ok(text.into());
         }
@@ -72,7 +72,7 @@ impl Prompts {
     }
 
     /// The time to the next of Poisson arrivals at `rate` a second.
-    pub fn pause(&mut self, rate: f64) -> Duration {
+    pub fn arrival_gap(&mut self, rate: f64) -> Duration {
         Duration::from_secs_f64((1.0 - self.0.random::<f64>()).ln().abs() / rate)
     }
 
@@ -84,8 +84,9 @@ impl Prompts {
             let (radius, colour) = (self.0.random_range(0..=width.min(height) / 3), Rgb(self.0.random()));
             for row in y.saturating_sub(radius)..height.min(y + radius) {
                 let reach = (radius.pow(2) - row.abs_diff(y).pow(2)).isqrt();
-                (x.saturating_sub(reach)..width.min(x + reach))
-                    .for_each(|x| picture.put_pixel(x, row, colour));
+                for column in x.saturating_sub(reach)..width.min(x + reach) {
+                    picture.put_pixel(column, row, colour);
+                }
             }
         }
         let mut png = Cursor::new(Vec::new());

@@ -1,4 +1,4 @@
-//! Boils rounds down to the figures that the table, the JSON and the plot all show.
+//! Reduces rounds to the figures that the table, the JSON and the plot all show.
 
 use std::time::Duration;
 
@@ -72,8 +72,8 @@ impl Row {
             output_tokens_per_second: Spread::of(rounds.iter().map(Round::throughput)).map(|s| s.median),
             first_token_ms: Percentiles::of(exchanges().map(Exchange::first_token)),
             gap_ms: Percentiles::of(exchanges().flat_map(Exchange::gaps)),
-            mean_prompt_tokens: mean(|exchange| exchange.prompt_tokens),
-            mean_cached_tokens: mean(|exchange| exchange.cached_tokens),
+            mean_prompt_tokens: mean(Exchange::prompt_tokens),
+            mean_cached_tokens: mean(Exchange::cached_tokens),
             mean_output_tokens: mean(|exchange| Some(exchange.output_tokens)),
             requests: exchanges().count() + errors().count(),
             failed: errors().count(),
@@ -82,7 +82,7 @@ impl Row {
     }
 }
 
-/// Over rounds.
+/// How a figure varies from round to round.
 #[derive(Clone, Copy, Serialize)]
 pub struct Spread {
     pub median: f64,
@@ -97,7 +97,7 @@ impl Spread {
     }
 }
 
-/// Over the requests of all rounds.
+/// Of a latency, over the requests of all rounds.
 #[derive(Clone, Copy, Serialize)]
 pub struct Percentiles {
     pub p50: f64,

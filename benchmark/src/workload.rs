@@ -15,7 +15,7 @@ use crate::sweep;
 
 const REPLY_TOKENS: usize = 128;
 /// A model may end its story early, so one stream is measured over up to this many.
-const MOST_SOLO_REQUESTS: usize = 20;
+const MAX_SOLO_REQUESTS: usize = 20;
 const PIECES_BEFORE_STALL: usize = 10;
 
 /// One pass of one scenario on one server.
@@ -28,34 +28,34 @@ pub struct Round {
 
 impl Scenario {
     pub async fn run(self, server: &Server, mut prompts: Prompts, sizes: &SweepSizes) -> Result<Round> {
-        let user = |content: String| vec![message("user", content)];
         let level = self.level.unwrap_or_default();
         let (outcomes, elapsed) = match self.workload {
             Workload::Solo => timed(solo(server, prompts)).await,
-            Workload::Prefill => together(server, [user(prompts.story(1000))], Length::AtMost(1)).await,
+            Workload::Prefill => together(server, &[user(prompts.story(1000))], Length::AtMost(1)).await,
             Workload::Crowd => {
-                let chats = (0..16).map(|_| user(prompts.story(60)));
-                together(server, chats, Length::AtMost(REPLY_TOKENS)).await
+                let chats: Vec<_> = (0..16).map(|_| user(prompts.story(60))).collect();
+                together(server, &chats, Length::AtMost(REPLY_TOKENS)).await
             }
             Workload::Stall => timed(stall(server, prompts)).await,
             Workload::Shared => {
                 let system = message("system", prompts.words(500));
-                let chats = (0..8).map(|_| vec![system.clone(), message("user", prompts.story(8))]);
-                together(server, chats, Length::AtMost(8)).await
+                let chat = |_| vec![system.clone(), message("user", prompts.story(8))];
+                together(server, &Vec::from_iter((0..8).map(chat)), Length::AtMost(8)).await
             }
             Workload::Copy => {
-                together(server, [user(prompts.dictation(16))], Length::AtMost(REPLY_TOKENS)).await
+                together(server, &[user(prompts.copy_task(16))], Length::AtMost(REPLY_TOKENS)).await
             }
             Workload::Picture => {
-                let content = prompts.illustrated("What is in this picture?".into(), 1, sizes.image_size)?;
-                together(server, [vec![message("user", content)]], Length::AtMost(8)).await
+                let content =
+                    prompts.with_pictures("What is in this picture?".into(), 1, sizes.image_size)?;
+                together(server, &[user(content)], Length::AtMost(8)).await
             }
             Workload::Context => {
                 let chat = user(prompts.story((level as usize).saturating_sub(REQUEST_TOKENS)));
-                together(server, [chat], Length::Exactly(sizes.output_tokens.get())).await
+                together(server, &[chat], Length::Exactly(sizes.output_tokens.get())).await
             }
-            Workload::Concurrency => timed(sweep::closed(server, prompts, sizes, level as usize)?).await,
-            Workload::Rate => timed(sweep::open(server, prompts, sizes, level)?).await,
+            Workload::Concurrency => timed(sweep::closed_loop(server, prompts, sizes, level as usize)?).await,
+            Workload::Rate => timed(sweep::open_loop(server, prompts, sizes, level)?).await,
         };
 
         let mut round = Round { exchanges: Vec::new(), errors: Vec::new(), elapsed, figure: None };
@@ -86,13 +86,18 @@ impl Round {
                 let streaming: Duration = self.exchanges.iter().flat_map(Exchange::gaps).sum();
                 self.exchanges.iter().map(tokens_after_first).sum::<u64>() as f64 / streaming.as_secs_f64()
             }
-            Workload::Prefill => first.prompt_tokens? as f64 / first.first_token().as_secs_f64(),
+            Workload::Prefill => first.prompt_tokens()? as f64 / first.first_token().as_secs_f64(),
             Workload::Crowd | Workload::Concurrency | Workload::Rate => self.throughput(),
             Workload::Stall => first.gaps().max()?.as_secs_f64() * 1000.0,
             Workload::Shared => self.elapsed.as_secs_f64(),
             Workload::Picture => first.first_token().as_secs_f64(),
         })
     }
+}
+
+/// A conversation of one message.
+fn user(content: impl Into<Value>) -> Vec<Value> {
+    vec![message("user", content)]
 }
 
 fn tokens_after_first(exchange: &Exchange) -> u64 {
@@ -104,19 +109,14 @@ async fn timed(work: impl Future<Output = Outcomes>) -> (Outcomes, Duration) {
     (work.await, start.elapsed())
 }
 
-async fn together(
-    server: &Server,
-    chats: impl IntoIterator<Item = Vec<Value>>,
-    length: Length,
-) -> (Outcomes, Duration) {
-    let chats: Vec<_> = chats.into_iter().collect();
+async fn together(server: &Server, chats: &[Vec<Value>], length: Length) -> (Outcomes, Duration) {
     timed(join_all(chats.iter().map(|chat| server.chat(chat, length)))).await
 }
 
 async fn solo(server: &Server, mut prompts: Prompts) -> Outcomes {
     let mut outcomes = Outcomes::new();
-    for _ in 0..MOST_SOLO_REQUESTS {
-        outcomes.push(server.chat(&[message("user", prompts.story(8))], Length::AtMost(REPLY_TOKENS)).await);
+    for _ in 0..MAX_SOLO_REQUESTS {
+        outcomes.push(server.chat(&user(prompts.story(8)), Length::AtMost(REPLY_TOKENS)).await);
         let measured: u64 = outcomes.iter().flatten().map(tokens_after_first).sum();
         if measured as usize >= REPLY_TOKENS - 1 || outcomes.iter().any(Result::is_err) {
             break;
@@ -125,20 +125,20 @@ async fn solo(server: &Server, mut prompts: Prompts) -> Outcomes {
     outcomes
 }
 
-/// The stream, and then the long prompt.
+/// Sends a long prompt while a reply streams. Gives the stream's outcome first.
 async fn stall(server: &Server, mut prompts: Prompts) -> Outcomes {
-    let (tale, long) = ([message("user", prompts.story(0))], [message("user", prompts.story(1500))]);
-    let (cue, cued) = oneshot::channel();
-    let mut cue = Some(cue);
-    let stream = server.watch_chat(&tale, Length::Exactly(160), move |pieces| {
-        if let Some(cue) = cue.take_if(|_| pieces >= PIECES_BEFORE_STALL) {
-            let _ = cue.send(());
+    let (short, long) = (user(prompts.story(0)), user(prompts.story(1500)));
+    let (signal, streaming) = oneshot::channel();
+    let mut signal = Some(signal);
+    let stream = server.watch_chat(&short, Length::Exactly(160), move |pieces| {
+        if let Some(signal) = signal.take_if(|_| pieces >= PIECES_BEFORE_STALL) {
+            let _ = signal.send(());
         }
     });
-    let intruder = async {
-        cued.await.map_err(|_| anyhow!("the stream ended before the long prompt was due"))?;
+    let prefill = async {
+        streaming.await.map_err(|_| anyhow!("the stream ended before the long prompt was due"))?;
         server.chat(&long, Length::AtMost(1)).await
     };
-    let (stream, intruder) = tokio::join!(stream, intruder);
-    vec![stream, intruder]
+    let (stream, prefill) = tokio::join!(stream, prefill);
+    vec![stream, prefill]
 }

@@ -6,14 +6,16 @@ pub const RULE: &str = "#d8dee4";
 
 pub type Point = (f64, f64);
 
-#[derive(Clone, Copy)]
-pub enum Text {
-    Heading,
-    Title,
-    Label,
-    Note,
-    CentredNote,
-    RightNote,
+/// A text's size, weight, colour and anchor.
+pub struct Text(u8, &'static str, &'static str, &'static str);
+
+impl Text {
+    pub const HEADING: Self = Self(16, "bold", INK, "start");
+    pub const TITLE: Self = Self(13, "bold", INK, "start");
+    pub const LABEL: Self = Self(12, "normal", INK, "start");
+    pub const NOTE: Self = Self(11, "normal", FAINT, "start");
+    pub const CENTRED_NOTE: Self = Self(11, "normal", FAINT, "middle");
+    pub const RIGHT_NOTE: Self = Self(11, "normal", FAINT, "end");
 }
 
 #[derive(Default)]
@@ -21,14 +23,7 @@ pub struct Canvas(String);
 
 impl Canvas {
     pub fn text(&mut self, (x, y): Point, style: Text, text: &str) {
-        let (size, weight, fill, anchor) = match style {
-            Text::Heading => (16, "bold", INK, "start"),
-            Text::Title => (13, "bold", INK, "start"),
-            Text::Label => (12, "normal", INK, "start"),
-            Text::Note => (11, "normal", FAINT, "start"),
-            Text::CentredNote => (11, "normal", FAINT, "middle"),
-            Text::RightNote => (11, "normal", FAINT, "end"),
-        };
+        let Text(size, weight, fill, anchor) = style;
         let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
         let font =
             format!(r#"font-size="{size}" font-weight="{weight}" fill="{fill}" text-anchor="{anchor}""#);
@@ -58,7 +53,7 @@ impl Canvas {
         self.add(format!("<g transform=\"translate({x} {y})\">\n{}</g>", other.0));
     }
 
-    /// The background is its own, so that it also reads on a dark page.
+    /// Adds a white background, so that the plot can also be read on a dark page.
     pub fn finish(self, (width, height): Point) -> String {
         let size = format!(r#"width="{width}" height="{height}""#);
         let root = format!(r#"xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {width} {height}""#);

@@ -28,7 +28,7 @@ pub fn render(report: &Report) -> String {
         if rows.is_empty() {
             continue;
         }
-        canvas.text((MARGIN, y + 16.0), Text::Heading, heading);
+        canvas.text((MARGIN, y + 16.0), Text::HEADING, heading);
         y += 30.0;
         let mut lines: Vec<Vec<Panel>> = Vec::new();
         for rows in rows.chunk_by(|one, other| one.scenario.workload == other.scenario.workload) {
@@ -58,13 +58,13 @@ fn legend(canvas: &mut Canvas, report: &Report) -> f64 {
             (x, y) = (MARGIN, y + 20.0);
         }
         canvas.rectangle((x, y), (12.0, 12.0), colour(index));
-        canvas.text((x + 18.0, y + 11.0), Text::Label, &server.name);
+        canvas.text((x + 18.0, y + 11.0), Text::LABEL, &server.name);
         x += width;
     }
     let mut note = format!("Rounds: {}. Bars are medians, and whiskers are ranges.", report.settings.rounds);
     if let [_, .., last] = report.servers {
         note += &format!(" In brackets: how many times better than {}.", last.name);
     }
-    canvas.text((MARGIN, y + 30.0), Text::Note, &note);
+    canvas.text((MARGIN, y + 30.0), Text::NOTE, &note);
     y + 44.0
 }

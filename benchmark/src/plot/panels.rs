@@ -18,22 +18,24 @@ pub struct Panel {
 
 /// `rows` are one workload's, level by level, with one for each of `servers`.
 pub fn draw(workload: Workload, rows: &[&Row], servers: usize) -> Vec<Panel> {
-    let sweep = |axis| Sweep { workload, rows, servers, axis };
     let speed = |row: &Row| [row.figure.map(|figure| figure.median), None];
     let both = |times: Option<Percentiles>| [times.map(|times| times.p50), times.map(|times| times.p99)];
-    let load = |sweep: Sweep| {
+    let sweep = |title, note, axis, values: &Values| {
+        lines(titled(&format!("{workload}: {title}"), note), rows, servers, axis, values)
+    };
+    let load = |axis| {
         vec![
-            sweep.lines("throughput", "output tokens/s of all clients", speed),
-            sweep.lines("first token", "ms; p50 solid, p99 dashed", |row| both(row.first_token_ms)),
-            sweep.lines("token gaps", "ms; p50 solid, p99 dashed", |row| both(row.gap_ms)),
+            sweep("throughput", "output tokens/s of all clients", axis, &speed),
+            sweep("first token", "ms; p50 solid, p99 dashed", axis, &|row| both(row.first_token_ms)),
+            sweep("token gaps", "ms; p50 solid, p99 dashed", axis, &|row| both(row.gap_ms)),
         ]
     };
     let note = match workload {
         Workload::Context => {
-            return vec![sweep("prompt tokens").lines("speed", "output tokens/s of one stream", speed)];
+            return vec![sweep("speed", "output tokens/s of one stream", "prompt tokens", &speed)];
         }
-        Workload::Concurrency => return load(sweep("clients")),
-        Workload::Rate => return load(sweep("conversations a second")),
+        Workload::Concurrency => return load("clients"),
+        Workload::Rate => return load("conversations a second"),
         Workload::Solo | Workload::Copy => "output tokens/s of one stream",
         Workload::Prefill => "prompt tokens/s",
         Workload::Crowd => "output tokens/s of 16 clients",
@@ -46,8 +48,8 @@ pub fn draw(workload: Workload, rows: &[&Row], servers: usize) -> Vec<Panel> {
 
 fn titled(title: &str, note: &str) -> Canvas {
     let mut canvas = Canvas::default();
-    canvas.text((0.0, 14.0), Text::Title, title);
-    canvas.text((0.0, 30.0), Text::Note, note);
+    canvas.text((0.0, 14.0), Text::TITLE, title);
+    canvas.text((0.0, 30.0), Text::NOTE, note);
     canvas
 }
 
@@ -59,64 +61,52 @@ fn bars(mut canvas: Canvas, rows: &[&Row]) -> Panel {
     for (server, row) in rows.iter().enumerate() {
         let y = TOP + BAR_PITCH * server as f64;
         let Some(figure) = row.figure else {
-            canvas.text((0.0, y + 13.0), Text::Note, &format!("{}: no figure", row.server));
+            canvas.text((0.0, y + 13.0), Text::NOTE, &format!("{}: no figure", row.server));
             continue;
         };
         canvas.rectangle((0.0, y), (x(figure.median).max(1.0), 18.0), colour(server));
         canvas.line(&[(x(figure.min), y + 9.0), (x(figure.max), y + 9.0)], INK, 1.0, false);
         let lead = row.lead.map(|lead| format!(" ({}×)", short(lead))).unwrap_or_default();
-        canvas.text((x(figure.max) + 6.0, y + 13.0), Text::Label, &(short(figure.median) + &lead));
+        canvas.text((x(figure.max) + 6.0, y + 13.0), Text::LABEL, &(short(figure.median) + &lead));
     }
     Panel { canvas, height: TOP + BAR_PITCH * rows.len() as f64 }
 }
 
-struct Sweep<'a> {
-    workload: Workload,
-    rows: &'a [&'a Row],
-    servers: usize,
-    axis: &'a str,
-}
+/// Gives a row's points on the solid and the dashed line.
+type Values<'a> = dyn Fn(&Row) -> [Option<f64>; 2] + 'a;
 
-impl Sweep<'_> {
-    /// `values` gives a row's points on the solid and the dashed line. Levels are evenly spaced.
-    fn lines(&self, title: &str, note: &str, values: impl Fn(&Row) -> [Option<f64>; 2]) -> Panel {
-        let mut canvas = titled(&format!("{}: {title}", self.workload), note);
-        let levels: Vec<_> = self.rows.chunks(self.servers).collect();
-        let most = self.rows.iter().flat_map(|row| values(row)).flatten().fold(1.0, f64::max);
-        let step = tick_step(most);
-        let ticks = (most / step).ceil();
-        let (left, bottom) = (42.0, TOP + LINES_HEIGHT);
-        let x = |level: usize| left + (WIDTH - left) * (level as f64 + 0.5) / levels.len() as f64;
-        let y = |value: f64| bottom - LINES_HEIGHT * value / (ticks * step);
+/// Draws a sweep, with its levels evenly spaced.
+fn lines(mut canvas: Canvas, rows: &[&Row], servers: usize, axis: &str, values: &Values) -> Panel {
+    let levels: Vec<_> = rows.chunks(servers).collect();
+    let most = rows.iter().flat_map(|row| values(row)).flatten().fold(1.0, f64::max);
+    let step = tick_step(most);
+    let ticks = (most / step).ceil();
+    let (left, bottom) = (42.0, TOP + LINES_HEIGHT);
+    let x = |level: usize| left + (WIDTH - left) * (level as f64 + 0.5) / levels.len() as f64;
+    let y = |value: f64| bottom - LINES_HEIGHT * value / (ticks * step);
 
-        for value in (0..=ticks as u32).map(|tick| f64::from(tick) * step) {
-            canvas.line(&[(left, y(value)), (WIDTH, y(value))], RULE, 1.0, false);
-            canvas.text((left - 6.0, y(value) + 4.0), Text::RightNote, &value.to_string());
-        }
-        for (index, level) in levels.iter().enumerate() {
-            let label = level[0].scenario.level.unwrap_or_default().to_string();
-            canvas.text((x(index), bottom + 15.0), Text::CentredNote, &label);
-        }
-        canvas.text((left.midpoint(WIDTH), bottom + 30.0), Text::CentredNote, self.axis);
-
-        for (server, dashed) in (0..self.servers).flat_map(|server| [(server, true), (server, false)]) {
-            let point = |(index, level): (_, &&[&Row])| {
-                Some((x(index), y(values(level[server])[usize::from(dashed)]?)))
-            };
-            let points: Vec<_> = levels.iter().enumerate().filter_map(point).collect();
-            canvas.line(&points, colour(server), 2.0, dashed);
-            points.iter().for_each(|&point| canvas.dot(point, colour(server), dashed));
-        }
-        Panel { canvas, height: bottom + 36.0 }
+    for value in (0..=ticks as u32).map(|tick| f64::from(tick) * step) {
+        canvas.line(&[(left, y(value)), (WIDTH, y(value))], RULE, 1.0, false);
+        canvas.text((left - 6.0, y(value) + 4.0), Text::RIGHT_NOTE, &value.to_string());
     }
+    for (index, level) in levels.iter().enumerate() {
+        let label = level[0].scenario.level.unwrap_or_default().to_string();
+        canvas.text((x(index), bottom + 15.0), Text::CENTRED_NOTE, &label);
+    }
+    canvas.text((left.midpoint(WIDTH), bottom + 30.0), Text::CENTRED_NOTE, axis);
+
+    for (server, dashed) in (0..servers).flat_map(|server| [(server, true), (server, false)]) {
+        let point =
+            |(index, level): (_, &&[&Row])| Some((x(index), y(values(level[server])[usize::from(dashed)]?)));
+        let points: Vec<_> = levels.iter().enumerate().filter_map(point).collect();
+        canvas.line(&points, colour(server), 2.0, dashed);
+        points.iter().for_each(|&point| canvas.dot(point, colour(server), dashed));
+    }
+    Panel { canvas, height: bottom + 36.0 }
 }
 
-/// A round whole number, of which at most five reach `most`.
+/// The distance between ticks: a round whole number that reaches `most` in five steps or fewer.
 fn tick_step(most: f64) -> f64 {
     let power = 10_f64.powf((most / 5.0).log10().floor().max(0.0));
-    [1.0, 2.0, 5.0]
-        .map(|factor| factor * power)
-        .into_iter()
-        .find(|step| 5.0 * step >= most)
-        .unwrap_or(10.0 * power)
+    power * [1.0, 2.0, 5.0].into_iter().find(|factor| 5.0 * (factor * power) >= most).unwrap_or(10.0)
 }
