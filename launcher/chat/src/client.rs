@@ -8,14 +8,13 @@ use serde_json::Value;
 use tokio::runtime::Runtime;
 
 /// How long a server may take to accept a connection, and to name its model.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(crate) struct Client {
     runtime: Runtime,
     http: reqwest::Client,
     base: String,
     api_key: Option<String>,
-    pub model: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,26 +26,30 @@ pub(crate) enum Ending {
 
 impl Client {
     /// `url` may lack its scheme, and may end in `/v1`.
-    pub fn connect(url: &str, api_key: Option<String>) -> Result<Self> {
+    pub fn new(url: &str, api_key: Option<String>) -> Result<Self> {
         let full = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
         let base = full.trim_end_matches('/').trim_end_matches("/chat/completions").trim_end_matches("/v1");
         let parsed = Url::parse(base).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let parsed = parsed.with_context(|| format!("--url {url:?} is not an http or https address"))?;
 
-        // Nothing drives a connection while the user types, so none is kept.
-        let mut http = reqwest::Client::builder().connect_timeout(PATIENCE).pool_max_idle_per_host(0);
+        // The runtime does not run while the user types, so idle connections are not kept.
+        let mut http = reqwest::Client::builder().connect_timeout(TIMEOUT).pool_max_idle_per_host(0);
         if matches!(parsed.host_str(), Some("127.0.0.1" | "localhost" | "[::1]")) {
             http = http.no_proxy();
         }
         // Secret files tend to end in a newline.
         let api_key = api_key.map(|key| key.trim().to_owned()).filter(|key| !key.is_empty());
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let mut client =
-            Self { runtime, http: http.build()?, base: base.into(), api_key, model: "tengen".into() };
-        if let Some(model) = client.runtime.block_on(client.served_model())? {
-            client.model = model;
-        }
-        Ok(client)
+        Ok(Self { runtime, http: http.build()?, base: base.into(), api_key })
+    }
+
+    /// The name of the first model that the server lists.
+    pub fn model(&self) -> Result<String> {
+        self.runtime.block_on(async {
+            let response = self.send(self.request(Method::GET, "models").timeout(TIMEOUT)).await?;
+            let models: Value = response.json().await.unwrap_or_default();
+            Ok(models["data"][0]["id"].as_str().unwrap_or("tengen").to_owned())
+        })
     }
 
     /// Gives each chunk of the answer to `on_chunk`. Ctrl-C hangs up, which cancels the request.
@@ -60,22 +63,14 @@ impl Client {
         })
     }
 
-    async fn served_model(&self) -> Result<Option<String>> {
-        let response = self.send(self.request(Method::GET, "models").timeout(PATIENCE)).await?;
-        let models: Value = response.json().await.unwrap_or_default();
-        Ok(models["data"][0]["id"].as_str().map(str::to_owned))
-    }
-
     async fn read_stream(&self, request: &Value, mut on_chunk: impl FnMut(&Value)) -> Result<()> {
         let mut response = self.send(self.request(Method::POST, "chat/completions").json(request)).await?;
         let status = response.status();
         if !status.is_success() {
             let body = response.text().await.unwrap_or_default();
-            let reason = serde_json::from_str(&body).ok().and_then(|body| complaint(&body));
-            bail!(
-                "the server answered {status}: {}",
-                reason.unwrap_or_else(|| body.chars().take(300).collect())
-            );
+            let reason = serde_json::from_str(&body).ok().and_then(|body| error_message(&body));
+            let reason = reason.unwrap_or_else(|| body.chars().take(300).collect());
+            bail!("the server answered {status}: {reason}");
         }
 
         let mut pending = Vec::new();
@@ -88,7 +83,7 @@ impl Client {
                     return Ok(());
                 }
                 let chunk = serde_json::from_slice(data).context("the server's stream is not JSON")?;
-                if let Some(reason) = complaint(&chunk) {
+                if let Some(reason) = error_message(&chunk) {
                     bail!("the server failed: {reason}");
                 }
                 on_chunk(&chunk);
@@ -119,7 +114,7 @@ impl Client {
 }
 
 /// The message of an error body, in OpenAI's form or TGI's.
-fn complaint(body: &Value) -> Option<String> {
+fn error_message(body: &Value) -> Option<String> {
     let error = body.get("error").filter(|error| !error.is_null())?;
     Some(error["message"].as_str().or(error.as_str()).map_or_else(|| error.to_string(), str::to_owned))
 }

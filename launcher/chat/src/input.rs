@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 
 use crate::terminal::note;
 
-/// A parent may leave a pipe open that it will never write to. This long a silence is taken for that.
-const PATIENCE_MS: i32 = 2000;
+/// A parent may leave a pipe open that it will never write to. Waiting for it ends after this long.
+const STDIN_TIMEOUT_MS: i32 = 2000;
 
 /// The argument, then piped input. `None` if there is neither, and the chat is interactive.
 pub(crate) fn single_message(argument: Option<String>) -> Result<Option<String>> {
@@ -32,7 +32,7 @@ pub(crate) fn single_message(argument: Option<String>) -> Result<Option<String>>
 fn stays_silent() -> bool {
     let mut input = libc::pollfd { fd: libc::STDIN_FILENO, events: libc::POLLIN, revents: 0 };
     // SAFETY: `input` is one valid pollfd, and outlives the call.
-    unsafe { libc::poll(&mut input, 1, PATIENCE_MS) == 0 }
+    unsafe { libc::poll(&mut input, 1, STDIN_TIMEOUT_MS) == 0 }
 }
 
 /// A shell keeps neither end of the pipe in `slow | tengen chat`, so that input is worth waiting for.

@@ -1,6 +1,5 @@
 //! The prompt that a user types at, and its commands.
 
-use std::ops::ControlFlow;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -31,11 +30,8 @@ pub(crate) fn run(session: &mut Session) -> Result<()> {
     }
     loop {
         match editor.readline(">>> ") {
-            Ok(line) => match obey(session, &line) {
-                Ok(ControlFlow::Break(())) => return Ok(()),
-                Ok(ControlFlow::Continue(())) => {}
-                Err(error) => report(&error),
-            },
+            Ok(line) if matches!(line.trim(), "/exit" | "/quit" | "/bye") => return Ok(()),
+            Ok(line) => handle_line(session, &line).unwrap_or_else(|error| report(&error)),
             Err(ReadlineError::Interrupted) => note("Ctrl-D or /exit leaves the chat."),
             Err(ReadlineError::Signal(_)) => {}
             Err(ReadlineError::Eof) => return Ok(()),
@@ -44,11 +40,10 @@ pub(crate) fn run(session: &mut Session) -> Result<()> {
     }
 }
 
-fn obey(session: &mut Session, line: &str) -> Result<ControlFlow<()>> {
+fn handle_line(session: &mut Session, line: &str) -> Result<()> {
     let (word, rest) = line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), ""));
     match (word, rest.trim()) {
         ("", _) => {}
-        ("/exit" | "/quit" | "/bye", "") => return Ok(ControlFlow::Break(())),
         ("/help" | "/?", _) => note(HELP),
         ("/image", "") => note(&format!("Dropped {} attached.", std::mem::take(&mut session.pictures).len())),
         ("/image", source) => {
@@ -86,17 +81,17 @@ fn obey(session: &mut Session, line: &str) -> Result<ControlFlow<()>> {
         }
         _ => answer(session, Turn::Message(line))?,
     }
-    Ok(ControlFlow::Continue(()))
+    Ok(())
 }
 
 fn answer(session: &mut Session, turn: Turn) -> Result<()> {
     let turns = session.store.read()?.turns();
-    match session.take(turn) {
+    match session.send(turn) {
         Ok(Ending::Closed) => return Ok(()),
         Ok(Ending::Interrupted) => note("[stopped]"),
         Err(error) => report(&error),
     }
-    // Otherwise /retry would seem to mean this message, and a refused picture would spoil each next one.
+    // Without these notes, a user would expect /retry to resend this message, or resend a refused picture.
     if matches!(turn, Turn::Message(_)) && session.store.read().is_ok_and(|now| now.turns() == turns) {
         note("That message was not kept. The up arrow brings it back.");
         if !session.pictures.is_empty() {

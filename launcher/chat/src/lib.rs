@@ -28,8 +28,8 @@ use crate::store::Store;
 
 /// The caller has installed rustls' crypto provider.
 pub fn run(args: ChatArgs) -> Result<()> {
-    // Errors quote servers and files.
-    chat(args).map_err(|error| anyhow!(terminal::harmless(&format!("{error:#}"))))
+    // Errors quote servers and files, whose text may hold escape sequences.
+    chat(args).map_err(|error| anyhow!(terminal::sanitize(&format!("{error:#}"))))
 }
 
 fn chat(args: ChatArgs) -> Result<()> {
@@ -44,10 +44,10 @@ fn chat(args: ChatArgs) -> Result<()> {
     }
 
     let server = args.model_id.as_deref().map(Server::start).transpose()?;
-    let client = Client::connect(server.as_ref().map_or(&args.url, |server| &server.url), args.api_key)?;
+    let client = Client::new(server.as_ref().map_or(&args.url, |server| &server.url), args.api_key)?;
     let mut settings: serde_json::Map<_, _> = serde_json::from_value(serde_json::to_value(args.settings)?)?;
     settings.retain(|_, value| !value.is_null());
-    let overrides = Overrides { model: client.model.clone(), settings, remember: args.remember };
+    let overrides = Overrides { model: client.model()?, settings, remember: args.remember };
     if args.remember.is_none() && !store.read()?.remembers(&overrides) {
         terminal::note(
             "The file has remember_chat_context off, so each message goes alone. --remember true turns it on.",
@@ -57,6 +57,6 @@ fn chat(args: ChatArgs) -> Result<()> {
     let shows_speed = message.is_none() || io::stderr().is_terminal();
     let mut session = Session { client, store, overrides, pictures, shows_speed };
     let Some(message) = message else { return interactive::run(&mut session) };
-    ensure!(session.take(Turn::Message(&message))? == Ending::Closed, "interrupted");
+    ensure!(session.send(Turn::Message(&message))? == Ending::Closed, "interrupted");
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 const MAX_BYTES: u64 = 64 << 20;
@@ -43,10 +43,9 @@ impl Picture {
         std::fs::File::open(&path)
             .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
             .with_context(|| format!("cannot read the picture {}", path.display()))?;
-        let (_, mime_type) =
-            SIGNATURES.iter().find(|(signature, _)| bytes.starts_with(signature)).with_context(|| {
-                format!("{} is not a PNG, JPEG, GIF, WebP, BMP or TIFF picture", path.display())
-            })?;
+        let Some((_, mime_type)) = SIGNATURES.iter().find(|(start, _)| bytes.starts_with(start)) else {
+            bail!("{} is not a PNG, JPEG, GIF, WebP, BMP or TIFF picture", path.display());
+        };
         ensure!(bytes.len() as u64 <= MAX_BYTES, "{} is larger than {} MiB", path.display(), MAX_BYTES >> 20);
         Ok(Self::Inline { mime_type: (*mime_type).into(), base64: BASE64_STANDARD.encode(bytes) })
     }

@@ -19,7 +19,7 @@ pub(crate) struct Session {
     pub shows_speed: bool,
 }
 
-/// What the user asks to have answered.
+/// What to send.
 #[derive(Clone, Copy)]
 pub(crate) enum Turn<'a> {
     Message(&'a str),
@@ -29,7 +29,7 @@ pub(crate) enum Turn<'a> {
 
 impl Session {
     /// A turn is stored if any of a reply came, even if the reply was then cut short.
-    pub fn take(&mut self, turn: Turn) -> Result<Ending> {
+    pub fn send(&mut self, turn: Turn) -> Result<Ending> {
         let ask = |document: &mut Document| match turn {
             Turn::Message(text) => {
                 document.ask(text, &self.pictures, &self.overrides);

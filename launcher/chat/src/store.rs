@@ -32,16 +32,16 @@ impl Store {
     }
 
     /// Changes the conversation as it stands now. The file is replaced whole or not at all.
-    pub fn change<T>(&mut self, change: impl FnOnce(&mut Document) -> Result<T>) -> Result<T> {
+    pub fn change(&mut self, change: impl FnOnce(&mut Document) -> Result<()>) -> Result<()> {
         let mut document = self.read()?;
-        let outcome = change(&mut document)?;
+        change(&mut document)?;
         match self {
             Self::File(path) => {
                 write(path, &document).with_context(|| format!("cannot save {}", path.display()))?
             }
             Self::Memory(kept) => *kept = document,
         }
-        Ok(outcome)
+        Ok(())
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write, stderr, stdout};
 
 /// Control characters become their visible symbols, such as ␛, so no escape sequence survives.
-pub(crate) fn harmless(text: &str) -> String {
+pub(crate) fn sanitize(text: &str) -> String {
     let visible = |c: char| match c {
         '\n' | '\t' => Some(c),
         '\r' => None,
@@ -17,14 +17,14 @@ pub(crate) fn harmless(text: &str) -> String {
 /// Replies go to standard output. A reader that has left, such as `head`, does not stop the saving.
 pub(crate) fn say(text: &str) {
     let mut out = stdout().lock();
-    let _ = out.write_all(harmless(text).as_bytes()).and_then(|()| out.flush());
+    let _ = out.write_all(sanitize(text).as_bytes()).and_then(|()| out.flush());
 }
 
 /// All else goes to standard error, dimmed.
 pub(crate) fn aside(text: &str) {
     let dim = stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let (start, end) = if dim { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
-    let _ = write!(stderr(), "{start}{}{end}", harmless(text));
+    let _ = write!(stderr(), "{start}{}{end}", sanitize(text));
 }
 
 pub(crate) fn note(line: &str) {

@@ -1,4 +1,4 @@
-//! Tells the variables that are settings from those that shells, Docker and Kubernetes put there.
+//! Separates settings from the variables of the same name that shells, Docker and Kubernetes set.
 
 use std::env;
 use std::ffi::CStr;

@@ -111,7 +111,7 @@ pub enum Invocation {
 }
 
 impl Invocation {
-    /// `None` for the commands that talk to a person.
+    /// `None` for `chat` and `render`, whose output is for a person and not a log.
     pub fn log(&self) -> Option<&LogOptions> {
         match self {
             Self::Launch(args, _) => Some(&args.log),
@@ -131,10 +131,10 @@ pub fn parse() -> Invocation {
     let is_subcommand =
         env::args_os().nth(1).is_some_and(|word| word.to_str().is_some_and(Subcommand::has_subcommand));
     let parsed = if is_subcommand {
-        let matches = finish(subcommands()).get_matches();
+        let matches = unify(subcommands()).get_matches();
         Subcommand::from_arg_matches(&matches).map(|subcommand| Invocation::Subcommand(Box::new(subcommand)))
     } else {
-        finish(launcher()).try_get_matches().map_err(tgi::explain_quantize).and_then(|matches| {
+        unify(launcher()).try_get_matches().map_err(tgi::explain_quantize).and_then(|matches| {
             Ok(Invocation::Launch(Box::new(LaunchArgs::from_arg_matches(&matches)?), matches))
         })
     };
@@ -155,8 +155,8 @@ fn launcher() -> Command {
         .after_help(VARIABLES)
 }
 
-/// Gives every crate's flags the same manners.
-fn finish(command: Command) -> Command {
+/// Makes the flags of every crate look and behave alike.
+fn unify(command: Command) -> Command {
     let help = Arg::new("help").short('h').long("help").action(ArgAction::HelpShort).help("Print help");
     // In a pipe each flag keeps to one line, for grep.
     let command = if io::stdout().is_terminal() { command } else { command.term_width(0) };
@@ -170,5 +170,5 @@ fn finish(command: Command) -> Command {
             ArgAction::SetTrue => flag.hide_env_values(true).value_parser(BoolishValueParser::new()),
             _ => flag.hide_env_values(true),
         })
-        .mut_subcommands(finish)
+        .mut_subcommands(unify)
 }

@@ -11,12 +11,12 @@ enum Verdict {
     Refused(&'static str),
 }
 
-const NO_PAUSES: Verdict = Ignored("prompts and running answers share every step");
+const MIXED_BATCHES: Verdict = Ignored("prompts and running answers share every step");
 const NO_WATERMARKS: Verdict = Ignored("watermarks are not supported, and requests for one are refused");
 const NO_RENDEZVOUS: Verdict = Ignored("shards find each other through the router");
 const NO_TUNNELS: Verdict = Refused("tengen opens no tunnels; run ngrok beside it");
 
-/// Those that take no value.
+/// The flags that take no value.
 const SWITCHES: [&str; 3] = ["trust-remote-code", "enable-prefill-logprobs", "ngrok"];
 
 const FLAGS: [(&str, &str, Verdict); 16] = [
@@ -26,8 +26,8 @@ const FLAGS: [(&str, &str, Verdict); 16] = [
         "ENABLE_PREFILL_LOGPROBS",
         Ignored("any request may ask for prompt logprobs"),
     ),
-    ("waiting-served-ratio", "WAITING_SERVED_RATIO", NO_PAUSES),
-    ("max-waiting-tokens", "MAX_WAITING_TOKENS", NO_PAUSES),
+    ("waiting-served-ratio", "WAITING_SERVED_RATIO", MIXED_BATCHES),
+    ("max-waiting-tokens", "MAX_WAITING_TOKENS", MIXED_BATCHES),
     ("watermark-gamma", "WATERMARK_GAMMA", NO_WATERMARKS),
     ("watermark-delta", "WATERMARK_DELTA", NO_WATERMARKS),
     ("cuda-graphs", "CUDA_GRAPHS", Ignored("CUDA graphs are not used")),

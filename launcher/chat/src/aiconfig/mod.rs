@@ -26,7 +26,7 @@ pub(crate) struct Document {
     folder: PathBuf,
 }
 
-/// What the user has asked for, over what carries on from the last turn.
+/// What the user has asked for. It takes precedence over the settings of the last turn.
 #[derive(Debug)]
 pub(crate) struct Overrides {
     pub model: String,
@@ -192,10 +192,8 @@ fn check(prompt: &Value) -> Result<()> {
     );
     ensure!(optional(&input["attachments"], Value::is_array), "`input.attachments` must be a list");
     ensure!(optional(metadata, Value::is_object), "`metadata` must be an object");
-    ensure!(
-        optional(&metadata["model"]["settings"], Value::is_object),
-        "`metadata.model.settings` must be an object"
-    );
+    let settings = &metadata["model"]["settings"];
+    ensure!(optional(settings, Value::is_object), "`metadata.model.settings` must be an object");
     ensure!(optional(&metadata[REMEMBER], Value::is_boolean), "`metadata.{REMEMBER}` must be true or false");
     ensure!(optional(&prompt["outputs"], Value::is_array), "`outputs` must be a list");
     let is_output = |output: &Value| output.get("data").is_some() || output["output_type"] == "error";
@@ -233,7 +231,8 @@ fn chosen_text(prompt: &Value) -> Cow<'_, str> {
     chosen(prompt).map(output_text).unwrap_or_default()
 }
 
-/// Older files hold a whole message in `data`. Calls and pictures have no text, and other JSON is its own.
+/// Older files hold a whole message in `data`. Tool calls and pictures have no text, and any
+/// other JSON is used as text.
 fn output_text(output: &Value) -> Cow<'_, str> {
     let data = &output["data"];
     match [data, &data["content"], &data["generated_text"]].into_iter().find_map(Value::as_str) {

@@ -50,9 +50,8 @@ impl Document {
         let (input, text) = (&prompt["input"], self.fill(input_text(prompt), index));
         let mut parts = Vec::new();
         for attachment in input["attachments"].as_array().into_iter().flatten() {
-            parts.push(
-                json!({"type": "image_url", "image_url": {"url": self.picture(attachment)?.into_url()}}),
-            );
+            let url = self.picture(attachment)?.into_url();
+            parts.push(json!({"type": "image_url", "image_url": {"url": url}}));
         }
         if parts.is_empty() && text.is_empty() && index == 0 && self.turns() > 1 {
             return Ok(None);
