@@ -20,7 +20,7 @@ use crate::{AllowedHost, ImageError, ImageOptions, address};
 
 const MAX_REDIRECTS: usize = 10;
 
-/// Servers that pick a format by this header then avoid the ones that cannot be decoded.
+/// The `Accept` header, so that a server that has several formats sends one that can be decoded.
 const FORMATS: &str = "image/png,image/jpeg,image/webp,image/gif,image/bmp,image/tiff,*/*;q=0.1";
 
 pub struct Fetcher {
@@ -99,7 +99,7 @@ fn build_client(guard: Guard) -> reqwest::Result<Client> {
     let builder = || {
         Client::builder()
             .user_agent(concat!("tengen/", env!("CARGO_PKG_VERSION")))
-            // A proxy would resolve names itself, out of the guard's sight.
+            // A proxy would resolve names itself, and so bypass the address check.
             .no_proxy()
             .redirect(Policy::none())
             .pool_max_idle_per_host(0)
@@ -109,7 +109,7 @@ fn build_client(guard: Guard) -> reqwest::Result<Client> {
     builder().build().or_else(|_| builder().tls_certs_only([]).build())
 }
 
-/// Checks addresses where the connection gets them, so a name cannot change its answer in between.
+/// The DNS resolver. It checks the very addresses that are connected to, which defeats DNS rebinding.
 #[derive(Clone)]
 struct Guard(Arc<[AllowedHost]>);
 
@@ -123,23 +123,19 @@ impl Guard {
         };
         address::check(&self.0, &host_of(url), address)
     }
-
-    fn permitted(&self, host: &str, found: Vec<SocketAddr>) -> Result<Addrs, ImageError> {
-        let check = |socket: &SocketAddr| address::check(&self.0, host, socket.ip());
-        let (permitted, refused): (Vec<_>, Vec<_>) = found.into_iter().partition(|s| check(s).is_ok());
-        if permitted.is_empty() {
-            refused.iter().try_for_each(check)?;
-        }
-        Ok(Box::new(permitted.into_iter()))
-    }
 }
 
 impl Resolve for Guard {
     fn resolve(&self, name: Name) -> Resolving {
         let guard = self.clone();
         Box::pin(async move {
-            let found = tokio::net::lookup_host((name.as_str(), 0)).await?.collect();
-            Ok(guard.permitted(name.as_str(), found)?)
+            let found = tokio::net::lookup_host((name.as_str(), 0)).await?;
+            let check = |socket: &SocketAddr| address::check(&guard.0, name.as_str(), socket.ip());
+            let (permitted, refused): (Vec<_>, Vec<_>) = found.partition(|socket| check(socket).is_ok());
+            if permitted.is_empty() {
+                refused.iter().try_for_each(check)?;
+            }
+            Ok(Box::new(permitted.into_iter()) as Addrs)
         })
     }
 }

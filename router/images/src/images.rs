@@ -17,7 +17,7 @@ use crate::processor::{PreparedImage, Processor};
 use crate::source::Source;
 use crate::{Detail, ImageError, ImageFailure, ImageOptions, SetupError, decode};
 
-/// The bound on downloads and tiles over all requests, unless the flags let one request have more tiles.
+/// The memory for the downloads and tiles of all requests. It is raised if one request may need more.
 const MEMORY_BYTES: usize = 1 << 30;
 
 /// The most pictures that are decoded at once.
@@ -51,7 +51,7 @@ impl Images {
         let Some(processor) = Processor::load(ModelFolder(model)).map_err(SetupError)? else {
             return Ok(None);
         };
-        let one_request = processor.most_bytes().saturating_mul(options.max_images);
+        let one_request = processor.max_bytes().saturating_mul(options.max_images);
         let memory = MEMORY_BYTES.max(one_request.saturating_add(options.max_image_fetch_size));
         Ok(Some(Self(Arc::new(Shared {
             options: options.clone(),
@@ -73,9 +73,9 @@ impl Images {
         if got > max {
             return Err(ImageFailure { index: max, error: ImageError::TooMany { got, max } });
         }
-        let (start, turn) = (Instant::now(), &Mutex::new(()));
+        let (start, one_at_a_time) = (Instant::now(), &Mutex::new(()));
         let work = requests.into_iter().enumerate().map(|(index, request)| async move {
-            let image = self.prepare_one(request, start, turn).await;
+            let image = self.prepare_one(request, start, one_at_a_time).await;
             image.map(|image| (index, image)).map_err(|error| ImageFailure { index, error })
         });
         let mut images: Vec<_> = work.collect::<FuturesUnordered<_>>().try_collect().await?;
@@ -87,7 +87,7 @@ impl Images {
         &self,
         request: ImageRequest,
         start: Instant,
-        turn: &Mutex<()>,
+        one_at_a_time: &Mutex<()>,
     ) -> Result<PreparedImage, ImageError> {
         let Shared { options, processor, fetcher, memory, pixels } = &*self.0;
         let ImageRequest { source, detail } = request;
@@ -99,8 +99,8 @@ impl Images {
 
         let (header, max_pixels) = (file.clone(), options.max_image_pixels);
         let (size, key) = blocking(move || {
-            let size = decode::count_pixels(&header, max_pixels)?;
-            Ok((size, blake3::Hasher::new().update(&[split.into()]).update(&header).finalize()))
+            let (width, height) = decode::measure(&header, max_pixels)?;
+            Ok((width * height, blake3::Hasher::new().update(&[split.into()]).update(&header).finalize()))
         })
         .await?;
         if let Some(image) = memory.recall(key) {
@@ -108,7 +108,7 @@ impl Images {
         }
 
         // A request queues one picture at a time, so that many large ones do not hold up other requests.
-        let _turn = turn.lock().await;
+        let _guard = one_at_a_time.lock().await;
         // The permit moves to the thread, which runs on even if the client hangs up.
         let permit = pixels.clone().acquire_many_owned(size.max(max_pixels / DECODERS)).await;
         let shared = self.0.clone();

@@ -74,7 +74,7 @@ impl Memory {
         }
     }
 
-    /// Never waits: requests that each held some of their pictures could wait for one another for good.
+    /// Never waits, since requests that each hold some of their pictures could deadlock.
     fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, ImageError> {
         let bytes = u32::try_from(bytes).map_err(|_| ImageError::Busy)?;
         loop {

@@ -68,8 +68,8 @@ struct Window {
 fn windows(filter: Filter, from: u32, to: u32) -> impl Iterator<Item = Window> {
     let scale = f64::from(from) / f64::from(to);
     // Shrinking widens the filter, so that every input contributes.
-    let stretch = scale.max(1.0);
-    let (radius, step) = (filter.radius() * stretch, 1.0 / stretch);
+    let filter_scale = scale.max(1.0);
+    let (radius, step) = (filter.radius() * filter_scale, 1.0 / filter_scale);
     (0..to).map(move |position| {
         let centre = (f64::from(position) + 0.5) * scale;
         let first = (centre - radius + 0.5) as usize;
@@ -89,7 +89,7 @@ pub fn resize(picture: &RgbImage, (width, height): (u32, u32), filter: Filter) -
         (0, 0) => return Cow::Borrowed(picture),
         (_, 0) => resize_width(picture, width, filter),
         (0, _) => resize_height(picture, height, filter),
-        // The order changes the rounding. This is Pillow 13's, and keeps the middle picture small.
+        // The order changes the rounding. This is Pillow 13's, and keeps the intermediate picture small.
         _ if rows_lost > (2 * columns_lost).max(0) => {
             resize_width(&resize_height(picture, height, filter), width, filter)
         }

@@ -26,45 +26,33 @@ struct Stored {
     orientation: Option<Orientation>,
 }
 
-#[derive(Clone, Copy)]
-enum Format {
-    Jpeg,
-    Tiff,
-    Raster(ImageFormat),
+/// The file's format and its name, if it is one of those accepted.
+fn format_of(file: &[u8]) -> Result<(ImageFormat, &'static str), ImageError> {
+    let found = match image::guess_format(file) {
+        _ if file.is_empty() => return Err(ImageError::Empty),
+        _ if tiff::is_big(file) => return Ok((ImageFormat::Tiff, "TIFF")),
+        Ok(format @ ImageFormat::Tiff) => return Ok((format, "TIFF")),
+        Ok(format @ ImageFormat::Jpeg) => return Ok((format, "JPEG")),
+        Ok(format @ ImageFormat::Png) => return Ok((format, "PNG")),
+        Ok(format @ ImageFormat::WebP) => return Ok((format, "WebP")),
+        Ok(format @ ImageFormat::Gif) => return Ok((format, "GIF")),
+        Ok(format @ ImageFormat::Bmp) => return Ok((format, "BMP")),
+        Ok(ImageFormat::Avif) => "AVIF",
+        _ if matches!(file.get(4..12), Some(b"ftypheic" | b"ftypheix" | b"ftypmif1")) => "HEIC",
+        _ if file.starts_with(b"%PDF") => "a PDF document",
+        _ if file.trim_ascii_start().starts_with(b"<") => "an HTML page or an SVG drawing",
+        _ => "in no known format",
+    };
+    Err(ImageError::Format { found })
 }
 
-impl Format {
-    fn of(file: &[u8]) -> Result<(Self, &'static str), ImageError> {
-        let found = match image::guess_format(file) {
-            _ if file.is_empty() => return Err(ImageError::Empty),
-            _ if tiff::is_big(file) => return Ok((Self::Tiff, "TIFF")),
-            Ok(ImageFormat::Tiff) => return Ok((Self::Tiff, "TIFF")),
-            Ok(ImageFormat::Jpeg) => return Ok((Self::Jpeg, "JPEG")),
-            Ok(format @ ImageFormat::Png) => return Ok((Self::Raster(format), "PNG")),
-            Ok(format @ ImageFormat::WebP) => return Ok((Self::Raster(format), "WebP")),
-            Ok(format @ ImageFormat::Gif) => return Ok((Self::Raster(format), "GIF")),
-            Ok(format @ ImageFormat::Bmp) => return Ok((Self::Raster(format), "BMP")),
-            Ok(ImageFormat::Avif) => "AVIF",
-            _ if matches!(file.get(4..12), Some(b"ftypheic" | b"ftypheix" | b"ftypmif1")) => "HEIC",
-            _ if file.starts_with(b"%PDF") => "a PDF document",
-            _ if file.trim_ascii_start().starts_with(b"<") => "an HTML page or an SVG drawing",
-            _ => "in no known format",
-        };
-        Err(ImageError::Format { found })
-    }
-}
-
-/// Counts a picture's pixels from its header alone, and refuses more than `max`.
-pub fn count_pixels(file: &[u8], max: u32) -> Result<u32, ImageError> {
-    measure(file, max).map(|(width, height)| width * height)
-}
-
-fn measure(file: &[u8], max: u32) -> Result<(u32, u32), ImageError> {
-    let (format, name) = Format::of(file)?;
+/// Reads a picture's width and height from its header alone, and refuses more than `max` pixels.
+pub fn measure(file: &[u8], max: u32) -> Result<(u32, u32), ImageError> {
+    let (format, name) = format_of(file)?;
     let size = match format {
-        Format::Jpeg => jpeg::measure(file),
-        Format::Tiff => tiff::measure(file),
-        Format::Raster(format) => raster::measure(file, format),
+        ImageFormat::Jpeg => jpeg::measure(file),
+        ImageFormat::Tiff => tiff::measure(file),
+        _ => raster::measure(file, format),
     };
     let (width, height) = size.map_err(|cause| ImageError::broken(name, cause))?;
     match width.checked_mul(height) {
@@ -78,13 +66,13 @@ fn measure(file: &[u8], max: u32) -> Result<(u32, u32), ImageError> {
 /// Decodes the first frame or page.
 pub fn decode(file: &[u8], max_pixels: u32) -> Result<RgbImage, ImageError> {
     let (width, height) = measure(file, max_pixels)?;
-    let (format, name) = Format::of(file)?;
+    let (format, name) = format_of(file)?;
     // The widest pixel has four 32-bit samples.
     let max_bytes = width as usize * height as usize * 16 + file.len() + METADATA_BYTES;
     let stored = match format {
-        Format::Jpeg => jpeg::decode(file),
-        Format::Tiff => tiff::decode(file, max_bytes),
-        Format::Raster(format) => raster::decode(file, format, max_bytes),
+        ImageFormat::Jpeg => jpeg::decode(file),
+        ImageFormat::Tiff => tiff::decode(file, max_bytes),
+        _ => raster::decode(file, format, max_bytes),
     };
     let Stored { samples, colours, orientation } = stored.map_err(|cause| ImageError::broken(name, cause))?;
     let picture = RgbImage::from_raw(width, height, colours.to_rgb(samples))

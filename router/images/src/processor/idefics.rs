@@ -65,11 +65,7 @@ impl Idefics {
         })
     }
 
-    pub fn layout(&self) -> FeatureLayout {
-        FeatureLayout::Tiles { per_tile: self.features_per_tile }
-    }
-
-    pub fn most_pixels(&self) -> usize {
+    pub fn max_pixels(&self) -> usize {
         let edge = match self.first_resize {
             FirstResize::Skipped => LONGEST_EDGE,
             FirstResize::LongestEdge(edge) => edge.min(LONGEST_EDGE),
@@ -84,7 +80,7 @@ impl Idefics {
             true => resize(&resized, self.grid_size(resized.dimensions()), self.filter),
             false => Cow::Borrowed(&*resized),
         };
-        let mut tiles = Tiles::new(self.tile);
+        let mut tiles = Tiles::new(self.tile, FeatureLayout::Tiles { per_tile: self.features_per_tile });
         if split && whole.dimensions() != (self.tile, self.tile) {
             tiles.push_grid(&whole);
         }

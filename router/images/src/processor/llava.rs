@@ -53,17 +53,13 @@ impl Llava {
         Ok(Self { tile, side, grids, filter: files.setting("resample")?.unwrap_or(Filter::Bicubic) })
     }
 
-    pub fn layout(&self) -> FeatureLayout {
-        FeatureLayout::Mosaic { side: self.side }
-    }
-
-    pub fn most_pixels(&self) -> usize {
+    pub fn max_pixels(&self) -> usize {
         let grid = self.grids.iter().map(|&(height, width)| height as usize * width as usize).max();
         grid.unwrap_or(0) + (self.tile as usize).pow(2)
     }
 
     pub fn tile(&self, picture: &RgbImage, split: bool) -> Tiles {
-        let mut tiles = Tiles::new(self.tile);
+        let mut tiles = Tiles::new(self.tile, FeatureLayout::Mosaic { side: self.side });
         tiles.push_overview(&resize(picture, (self.tile, self.tile), self.filter));
         if split && let Some((height, width)) = self.best_grid(picture) {
             let (across, down) = scales(picture, (height, width));

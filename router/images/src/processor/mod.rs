@@ -38,14 +38,15 @@ enum Family {
 /// Square tiles, in the order that the model reads them.
 struct Tiles {
     size: u32,
+    layout: FeatureLayout,
     pixels: Vec<u8>,
     rows: u32,
     columns: u32,
 }
 
 impl Tiles {
-    fn new(size: u32) -> Self {
-        Self { size, pixels: Vec::new(), rows: 0, columns: 0 }
+    fn new(size: u32, layout: FeatureLayout) -> Self {
+        Self { size, layout, pixels: Vec::new(), rows: 0, columns: 0 }
     }
 
     fn push_overview(&mut self, overview: &RgbImage) {
@@ -94,18 +95,18 @@ impl Processor {
     }
 
     /// The most bytes that the tiles of one picture take.
-    pub fn most_bytes(&self) -> usize {
+    pub fn max_bytes(&self) -> usize {
         3 * match &self.family {
-            Family::Idefics(idefics) => idefics.most_pixels(),
-            Family::Llava(llava) => llava.most_pixels(),
+            Family::Idefics(idefics) => idefics.max_pixels(),
+            Family::Llava(llava) => llava.max_pixels(),
         }
     }
 
     /// Gives the pixels of the tiles, and the chunk that describes them.
     pub fn tile(&self, picture: &RgbImage, split: bool) -> (Vec<u8>, ImageChunk) {
-        let (tiles, layout): (Tiles, FeatureLayout) = match &self.family {
-            Family::Idefics(idefics) => (idefics.tile(picture, split), idefics.layout()),
-            Family::Llava(llava) => (llava.tile(picture, split), llava.layout()),
+        let tiles = match &self.family {
+            Family::Idefics(idefics) => idefics.tile(picture, split),
+            Family::Llava(llava) => llava.tile(picture, split),
         };
         let mut chunk = ImageChunk {
             tile_size: tiles.size,
@@ -117,7 +118,7 @@ impl Processor {
             shift: self.shift.to_vec(),
             ..ImageChunk::default()
         };
-        chunk.features = layout.count(&chunk) as u32;
+        chunk.features = tiles.layout.count(&chunk) as u32;
         (tiles.pixels, chunk)
     }
 
