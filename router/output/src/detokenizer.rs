@@ -6,7 +6,7 @@ use crate::Vocabulary;
 
 #[derive(Clone)]
 pub struct Detokenizer {
-    vocabulary: Arc<Vocabulary>,
+    pub(crate) vocabulary: Arc<Vocabulary>,
     /// The first bytes of a character whose last have not come.
     partial: Vec<u8>,
     strip_space: bool,

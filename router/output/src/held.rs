@@ -26,7 +26,7 @@ impl Held {
         std::mem::take(self).text
     }
 
-    /// Gives up all that cannot belong to one of `markers` or the whitespace before it.
+    /// Removes and returns all that cannot belong to one of `markers` or the whitespace before it.
     pub fn release(&mut self, markers: &[&str]) -> String {
         let marker = self.text.len() - partial_marker(&self.text[self.blank..], markers);
         let end = match self.text[self.blank..marker].trim_end().len() {

@@ -15,7 +15,6 @@ mod parser;
 mod plan;
 mod reasoning;
 mod stops;
-
 mod vocabulary;
 
 pub use aliases::{ChatPlan, Template, ToolChoice, ToolSettings, plan_chat};

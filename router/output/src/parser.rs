@@ -1,17 +1,14 @@
 //! Turns one choice's tokens into events: text first, then stop strings, reasoning and calls.
 
-use std::sync::Arc;
-
+use crate::Detokenizer;
 use crate::calls::CallReader;
 use crate::event::{Event, Sink, Stop};
 use crate::reasoning::Splitter;
 use crate::stops::Stops;
-use crate::{Detokenizer, Vocabulary};
 
 /// The events depend only on the text, and never on how it is cut into tokens.
 #[derive(Clone)]
 pub struct Parser {
-    pub(crate) vocabulary: Arc<Vocabulary>,
     pub(crate) detokenizer: Detokenizer,
     /// Special tokens that the later stages read as text.
     pub(crate) markers: Vec<u32>,
@@ -28,8 +25,9 @@ impl Parser {
             return;
         }
         let mut sink = Sink::new(events);
-        if self.vocabulary.is_special(id) && !self.markers.contains(&id) {
-            if let Some(stop) = self.stops.spelling(self.vocabulary.bytes(id)) {
+        let vocabulary = &self.detokenizer.vocabulary;
+        if vocabulary.is_special(id) && !self.markers.contains(&id) {
+            if let Some(stop) = self.stops.equal_to(vocabulary.bytes(id)) {
                 self.end(Some(stop), &mut sink);
             }
             return;

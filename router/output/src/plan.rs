@@ -1,6 +1,5 @@
 //! Turns what a request asks of its reply into the parser and the grammar for each choice.
 
-use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use serde_json::{Value, json};
@@ -14,10 +13,10 @@ use crate::reasoning::{Splitter, Thinking};
 use crate::stops::Stops;
 use crate::{Detokenizer, Error, Format, Matcher, Parser, Vocabulary};
 
-/// Enough of a prompt's last tokens to hold a tag of reasoning that is spelled out in bytes.
+/// Enough of a prompt's last tokens to hold a tag such as `<think>`, even at one byte a token.
 const TAIL_TOKENS: usize = 16;
 
-/// The grammar compiler recurses once for each property and reference. Only what it uses is resident.
+/// The grammar compiler recurses once for each property and reference. Untouched stack costs no memory.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
 
 /// One for each model.
@@ -68,10 +67,9 @@ impl Planner {
             ids.filter(|id| vocabulary.is_special(*id) && !eos.contains(id)).collect()
         };
         let openers = REASONING_FORMATS.iter().map(|tags| tags.open);
+        let think_tags = REASONING_FORMATS.iter().flat_map(|tags| [tags.open, tags.close]);
         Self {
-            think_markers: special(
-                REASONING_FORMATS.iter().flat_map(|tags| [tags.open, tags.close]).collect(),
-            ),
+            think_markers: special(think_tags.collect()),
             call_markers: special(CALL_FORMATS.iter().flat_map(|format| format.markers).copied().collect()),
             think_tokens: openers.filter(|tag| tokenizer.token_to_id(tag).is_some()).collect(),
             compiler: OnceLock::new(),
@@ -117,11 +115,10 @@ impl Planner {
         // What a grammar counts as text must be read as text.
         let think_markers = self.think_markers.iter().filter(|_| constrained || thinking != Thinking::Over);
         let call_markers = self.call_markers.iter().filter(|_| constrained || calls.is_some());
-        let rules = calls.map(|calls| rules(calls, arguments.as_deref(), format.is_some()));
+        let rules = calls.map(|calls| call_rules(calls, arguments.as_deref(), format.is_some()));
         // A forced reply has no text to stop, and a stop string in its arguments would break their schema.
         let stops = if calls.is_some_and(|calls| calls.required) { Vec::new() } else { stops };
         let parser = Parser {
-            vocabulary: self.vocabulary.clone(),
             detokenizer: Detokenizer::new(self.vocabulary.clone(), before),
             markers: think_markers.chain(call_markers).copied().collect(),
             stops: Stops::new(stops, keep_stop),
@@ -169,21 +166,13 @@ fn argument_schemas(calls: &CallPlan, loose: bool) -> Result<Vec<Schema>, Error>
 }
 
 /// `arguments` are the schemas that a grammar enforces, if there is one.
-fn rules(calls: &CallPlan, arguments: Option<&[Schema]>, has_format: bool) -> CallRules {
-    let encodings = |root: &Value, encoding: fn(&Value, &Value) -> ValueEncoding| -> HashMap<_, _> {
-        let properties = root["properties"].as_object().filter(|_| calls.format.body == CallBody::Tagged);
-        properties
-            .into_iter()
-            .flatten()
-            .map(|(name, schema)| (name.clone(), encoding(schema, root)))
-            .collect()
-    };
+fn call_rules(calls: &CallPlan, arguments: Option<&[Schema]>, has_format: bool) -> CallRules {
+    let encoding = if arguments.is_some() { ValueEncoding::enforced } else { ValueEncoding::of };
     let function = |(index, function): (usize, &Function)| {
-        let parameters = match arguments {
-            Some(schemas) => encodings(&schemas[index].json, ValueEncoding::enforced),
-            None => encodings(&function.parameters, ValueEncoding::of),
-        };
-        (function.name.clone(), parameters)
+        let root = arguments.map_or(&function.parameters, |schemas| &schemas[index].json);
+        let tagged = root["properties"].as_object().filter(|_| calls.format.body == CallBody::Tagged);
+        let parameter = |(name, schema): (&String, &Value)| (name.clone(), encoding(schema, root));
+        (function.name.clone(), tagged.into_iter().flatten().map(parameter).collect())
     };
     CallRules {
         format: calls.format,

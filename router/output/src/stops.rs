@@ -46,8 +46,8 @@ impl Stops {
         (self.withheld.drain(..self.withheld.len() - unsettled).collect(), None)
     }
 
-    /// The stop string that spells this whole token, which is how a hidden token stops a reply.
-    pub fn spelling(&self, token: &[u8]) -> Option<String> {
+    /// The stop string that equals this token. Special tokens add no text, so `push` never sees them.
+    pub fn equal_to(&self, token: &[u8]) -> Option<String> {
         self.patterns.iter().find(|pattern| pattern.text.as_bytes() == token).map(|p| p.text.clone())
     }
 
@@ -55,7 +55,7 @@ impl Stops {
         self.withheld.len() + self.cut
     }
 
-    /// Gives up the text that was waiting.
+    /// Returns the text that was held back.
     pub fn finish(&mut self) -> String {
         self.matched.fill(0);
         std::mem::take(&mut self.withheld)

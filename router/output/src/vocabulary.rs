@@ -9,34 +9,29 @@ pub struct Vocabulary {
     /// Token `id` is `bytes[offsets[id]..offsets[id + 1]]`.
     offsets: Vec<usize>,
     special: Vec<bool>,
-    eos: Vec<u32>,
+    pub(crate) eos: Vec<u32>,
     strips_first_space: bool,
 }
 
 impl Vocabulary {
     /// The tokens in `eos` count as special, whether or not the tokenizer marks them.
     pub fn new(tokenizer: &Tokenizer, eos: &[u32]) -> Self {
-        let steps = TokenDecoder::of(tokenizer);
+        let decoder = TokenDecoder::of(tokenizer);
         let added = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
         let size = added.keys().map(|id| id + 1).fold(tokenizer.get_vocab_size(false) as u32, u32::max);
 
-        let (mut bytes, mut offsets) = (Vec::new(), vec![0]);
+        let (mut bytes, mut offsets, mut special) = (Vec::new(), vec![0], Vec::new());
         for id in 0..size {
-            if let Some(token) = added.get(&id).filter(|token| token.special || steps.byte_level) {
+            let added = added.get(&id);
+            if let Some(token) = added.filter(|token| token.special || decoder.byte_level) {
                 bytes.extend_from_slice(token.content.as_bytes());
             } else if let Some(piece) = tokenizer.id_to_token(id) {
-                steps.decode(piece, &mut bytes);
+                decoder.decode(piece, &mut bytes);
             }
             offsets.push(bytes.len());
+            special.push(added.is_some_and(|token| token.special) || eos.contains(&id));
         }
-
-        let mut special = vec![false; size as usize];
-        for id in added.iter().filter(|(_, token)| token.special).map(|(id, _)| id).chain(eos) {
-            if let Some(flag) = special.get_mut(*id as usize) {
-                *flag = true;
-            }
-        }
-        Self { bytes, offsets, special, eos: eos.to_vec(), strips_first_space: steps.strips_first_space }
+        Self { bytes, offsets, special, eos: eos.to_vec(), strips_first_space: decoder.strips_first_space }
     }
 
     /// The token's bytes, which may be part of a character. Models pad their vocabularies, and ids
@@ -70,10 +65,6 @@ impl Vocabulary {
         self.special.len() as u32
     }
 
-    pub(crate) fn eos(&self) -> &[u32] {
-        &self.eos
-    }
-
     /// Whether a space that comes right after `prompt` is only the mark that SentencePiece puts
     /// before a text's first word.
     pub(crate) fn strips_space_after(&self, prompt: &[u32]) -> bool {
@@ -96,12 +87,12 @@ struct TokenDecoder {
 
 impl TokenDecoder {
     fn of(tokenizer: &Tokenizer) -> Self {
-        let mut steps = Self::default();
-        match tokenizer.get_decoder().and_then(|decoder| serde_json::to_value(decoder).ok()) {
-            Some(decoder) => steps.add_step(&decoder),
-            None => steps.join_words("\0"),
+        let mut decoder = Self::default();
+        match tokenizer.get_decoder().and_then(|step| serde_json::to_value(step).ok()) {
+            Some(step) => decoder.add_step(&step),
+            None => decoder.join_words("\0"),
         }
-        steps
+        decoder
     }
 
     fn add_step(&mut self, step: &Value) {
@@ -142,8 +133,8 @@ impl TokenDecoder {
         if let Some(prefix) = &self.joining_prefix {
             piece = piece.strip_prefix(prefix).map_or_else(|| format!(" {piece}"), str::to_owned);
         }
-        if self.byte_level && piece.chars().all(|c| level_byte(c).is_some()) {
-            bytes.extend(piece.chars().filter_map(level_byte));
+        if self.byte_level && piece.chars().all(|c| gpt2_byte(c).is_some()) {
+            bytes.extend(piece.chars().filter_map(gpt2_byte));
         } else {
             bytes.extend_from_slice(piece.as_bytes());
         }
@@ -156,7 +147,7 @@ fn fallback_byte(piece: &str) -> Option<u8> {
 }
 
 /// Printable bytes stand for themselves. The other 68 take the characters from U+0100 on, in order.
-fn level_byte(c: char) -> Option<u8> {
+fn gpt2_byte(c: char) -> Option<u8> {
     match u32::from(c) {
         code @ (0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) => Some(code as u8),
         code @ 0x100..=0x120 => Some((code - 0x100) as u8),

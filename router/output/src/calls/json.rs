@@ -3,10 +3,7 @@
 use serde_json::Value;
 
 use super::scanner::{Scan, Scanner, escape};
-use super::{PartialCall, Progress};
-
-/// No key, name or id of a call is this long, so what has one is text, and should not be held back.
-const MAX_LABEL: usize = 1024;
+use super::{MAX_LABEL, PartialCall, Progress};
 
 /// Starts just after the opening brace.
 #[derive(Clone, Default)]
@@ -44,7 +41,7 @@ impl JsonCall {
     }
 
     pub fn push(&mut self, c: char, partial: &mut PartialCall) -> Progress {
-        // A line break typed as it is in a string is a common slip, and has one meaning.
+        // Models often write a raw line break inside a string. It is read as if it were escaped.
         if c < ' ' && self.scanner.in_string() {
             let mut escaped = String::new();
             escape(c, &mut escaped);

@@ -2,7 +2,6 @@
 
 mod json;
 mod scanner;
-
 mod tagged;
 mod types;
 
@@ -19,12 +18,15 @@ use crate::event::{Event, Sink};
 use crate::grammar::Kinds;
 use crate::held::Held;
 
-/// A call that was announced cannot be taken back. So one that no grammar enforces waits until
-/// it is whole, or until its arguments are this many bytes and worth streaming.
+/// `CallOpened` cannot be taken back. So without a grammar, a call is held until it is whole, or until
+/// its arguments are this many bytes and worth streaming.
 const UNCHECKED_BYTES: usize = 1024;
 
-/// The most that Mistral's `name[CALL_ID]id[ARGS]` takes.
-const MAX_LEAD: usize = 256;
+/// The most bytes that Mistral's `name[CALL_ID]id[ARGS]` takes.
+const MAX_HEADER: usize = 256;
+
+/// No key, name or id of a call is this long. Anything longer is text, and must not be held back.
+const MAX_LABEL: usize = 1024;
 
 /// What a reply may call, and how.
 pub(crate) struct CallRules {
@@ -80,7 +82,7 @@ enum Progress {
 enum State {
     Text,
     /// After an opener, with what has come since.
-    Lead(String),
+    Header(String),
     Json(JsonCall),
     Tagged(TaggedCall),
     /// After a call, where another may follow.
@@ -134,14 +136,14 @@ impl CallReader {
         let progress = match &mut self.state {
             State::Text => return self.text(c, sink),
             State::Between => return self.between(c, sink),
-            State::Lead(_) => self.lead(c),
+            State::Header(_) => self.header(c),
             State::Json(call) => call.push(c, &mut self.partial),
             State::Tagged(call) => call.push(c, &mut self.partial, &self.rules),
         };
-        let offered = self.partial.name.as_ref().map(|name| self.rules.functions.contains_key(name));
+        let known = self.partial.name.as_ref().map(|name| self.rules.functions.contains_key(name));
         if progress == Progress::Broken
-            || offered == Some(false)
-            || (progress == Progress::Ended && offered.is_none())
+            || known == Some(false)
+            || (progress == Progress::Ended && known.is_none())
         {
             return self.abandon(Some(c), sink);
         }
@@ -181,18 +183,18 @@ impl CallReader {
             "{" if unmarked => State::Json(JsonCall::default()),
             opener if !self.rules.openers().contains(&opener) => return false,
             FUNCTION => State::Tagged(TaggedCall::default()),
-            _ => State::Lead(String::new()),
+            _ => State::Header(String::new()),
         };
         true
     }
 
-    fn lead(&mut self, c: char) -> Progress {
-        let State::Lead(lead) = &mut self.state else { return Progress::Broken };
+    fn header(&mut self, c: char) -> Progress {
+        let State::Header(header) = &mut self.state else { return Progress::Broken };
         let format = self.rules.format;
-        match (lead.as_str(), c) {
+        match (header.as_str(), c) {
             ("" | "[", _) if c.is_whitespace() => {}
             ("" | "[", '{') => self.state = State::Json(JsonCall::default()),
-            ("", '[') => lead.push(c),
+            ("", '[') => header.push(c),
             (head, '{') if format.reads_named => {
                 let head = head.trim_end();
                 let head = head.strip_suffix(ARGS).unwrap_or(head);
@@ -206,14 +208,14 @@ impl CallReader {
                 self.state = State::Json(call);
             }
             _ => {
-                lead.push(c);
+                header.push(c);
                 let plausible = match format.body {
-                    CallBody::Tagged => FUNCTION.starts_with(lead.as_str()),
-                    _ => format.reads_named && lead.len() <= MAX_LEAD,
+                    CallBody::Tagged => FUNCTION.starts_with(header.as_str()),
+                    _ => format.reads_named && header.len() <= MAX_HEADER,
                 };
                 if !plausible {
                     return Progress::Broken;
-                } else if lead == FUNCTION && format.body == CallBody::Tagged {
+                } else if header == FUNCTION && format.body == CallBody::Tagged {
                     self.state = State::Tagged(TaggedCall::default());
                 }
             }
@@ -232,10 +234,8 @@ impl CallReader {
         }
         if partial.opened {
             self.held = Held::default();
-            sink.push(Event::Arguments {
-                index: self.calls,
-                fragment: std::mem::take(&mut partial.arguments),
-            });
+            let fragment = std::mem::take(&mut partial.arguments);
+            sink.push(Event::Arguments { index: self.calls, fragment });
             partial.sent = partial.has_arguments;
             self.calls += usize::from(partial.sent);
         }
@@ -253,7 +253,7 @@ impl CallReader {
         let mut rest = self.held.take();
         if !partial.sent {
             if let State::Tagged(call) = &state {
-                rest.push_str(call.unread());
+                rest.push_str(&call.text);
             }
             self.calls += 1;
             self.broke_off = true;

@@ -5,17 +5,15 @@ use tengen_prompt::formats::{FUNCTION_END, PARAMETER, TOOL_CALL_END, VALUE_ENDS}
 
 use super::scanner::{Scan, Scanner, escape};
 use super::types::ValueEncoding;
-use super::{CallRules, PartialCall, Progress};
+use super::{CallRules, MAX_LABEL, PartialCall, Progress};
 use crate::held::partial_marker;
-
-const MAX_LABEL: usize = 1024;
 
 /// Starts just after `<function=`.
 #[derive(Clone, Default)]
 pub(super) struct TaggedCall {
     part: Part,
     /// What has been read of the current part and not passed on.
-    text: String,
+    pub text: String,
     has_parameters: bool,
 }
 
@@ -47,11 +45,6 @@ impl TaggedCall {
             Part::Value { .. } => return self.value(c, partial),
         }
         Progress::More
-    }
-
-    /// What was read and has not reached the arguments.
-    pub fn unread(&self) -> &str {
-        &self.text
     }
 
     fn take_label(&mut self, partial: &mut PartialCall, rules: &CallRules) {

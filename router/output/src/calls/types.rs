@@ -24,7 +24,7 @@ impl ValueEncoding {
         }
     }
 
-    /// The encoding that a grammar for a normalised `schema` enforces.
+    /// The encoding that a grammar for a rewritten `schema` enforces.
     pub fn enforced(schema: &Value, root: &Value) -> Self {
         if plain_text(schema, root).is_some() { Self::of(schema, root) } else { Self::Json }
     }

@@ -5,14 +5,10 @@ use std::collections::HashSet;
 use serde_json::{Map, Value};
 
 use super::Kinds;
-use super::keywords::MAX_MEMBERS;
+use super::keywords::{MAX_MEMBERS, list};
 use super::references::{MAX_VISITS, resolve, target};
 
-fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
-}
-
-fn required(schema: &Value) -> impl Iterator<Item = &str> {
+pub(super) fn required(schema: &Value) -> impl Iterator<Item = &str> {
     list(&schema["required"]).iter().filter_map(Value::as_str)
 }
 
@@ -23,7 +19,7 @@ pub(super) struct Named<'a> {
     pub distinct: bool,
 }
 
-/// `None` if any of the schemas has a say about other properties, or, unless `bare` objects count,
+/// `None` if any of the schemas constrains other properties, or, unless `bare` objects count,
 /// if they describe none.
 pub(super) fn named_properties<'a>(schema: &'a Value, root: &'a Value, bare: bool) -> Option<Named<'a>> {
     const OPEN: [&str; 5] = ["additionalProperties", "patternProperties", "minProperties", "const", "enum"];
@@ -126,7 +122,7 @@ pub(super) fn requires(branch: &Value, name: &str, root: &Value) -> bool {
     required(branch).chain(required(target(branch, root))).any(|required| required == name)
 }
 
-/// Whether some value of a normalised schema comes to an end, given the references known to.
+/// Whether a rewritten schema has a finite value. `ending` are the references that are known to have one.
 pub(super) fn can_end(schema: &Value, ending: &HashSet<String>) -> bool {
     let ends = |schema| can_end(schema, ending);
     let options = |keyword| schema.get(keyword).is_none_or(|options| list(options).iter().any(ends));

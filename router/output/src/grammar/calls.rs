@@ -1,8 +1,11 @@
 //! The grammar of tool calls, spelled as each model's template spells them.
 
 use serde_json::{Value, json};
-use tengen_prompt::formats::*;
+use tengen_prompt::formats::{
+    ARGS, CALL_ID, CallBody, CallFormat, FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END, VALUE_ENDS,
+};
 
+use super::analysis::required;
 use super::lark::{ANYTHING, Lark, literal};
 use super::references::resolve;
 use super::{Kinds, Schema};
@@ -63,14 +66,10 @@ fn tagged_parameters(lark: &mut Lark, schema: &Schema) -> Option<String> {
     const MAX_COPIED_BYTES: usize = 4 << 20;
     let keywords = schema.json.as_object()?;
     let properties: Vec<_> = schema.json["properties"].as_object().into_iter().flatten().collect();
-    let required = schema.json["required"].as_array().map_or(&[][..], Vec::as_slice);
     let known = ["type", "properties", "required", "additionalProperties", "$defs"];
     let expressible = keywords.keys().all(|keyword| known.contains(&keyword.as_str()))
         && schema.json["additionalProperties"] == false
-        && required
-            .iter()
-            .filter_map(Value::as_str)
-            .all(|name| schema.json["properties"].get(name).is_some())
+        && required(&schema.json).all(|name| schema.json["properties"].get(name).is_some())
         && properties.iter().all(|(name, value)| {
             **value != false && name.len() < 256 && name.trim() == *name && !name.contains(['>', '\n'])
         })
@@ -82,7 +81,7 @@ fn tagged_parameters(lark: &mut Lark, schema: &Schema) -> Option<String> {
             Some(text) => lark.terminal(&format!("({text}) {end}")),
             None => format!("{} {end}", lark.json(schema.part(value))),
         };
-        let optional = if required.iter().any(|required| required == name) { "" } else { "?" };
+        let optional = if required(&schema.json).any(|required| required == name) { "" } else { "?" };
         format!("({} {value}){optional}", literal(&format!("{PARAMETER}{name}>\n")))
     };
     expressible.then(|| properties.into_iter().map(parameter).collect::<Vec<_>>().join(" "))

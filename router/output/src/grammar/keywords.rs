@@ -1,6 +1,6 @@
 //! Checks the keywords of a JSON Schema that hold no schemas themselves.
 
-use serde_json::Value;
+use serde_json::{Map, Number, Value};
 use tengen_prompt::excerpt;
 
 use super::Kinds;
@@ -24,7 +24,7 @@ const UNSUPPORTED: [&str; 12] = [
 const FORMATS: [&str; 10] =
     ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
 
-/// The most properties in one object, and items in one tuple or constant. The work is their square.
+/// The most properties in one object, and items in one tuple or constant. Compile time is quadratic in them.
 pub(super) const MAX_MEMBERS: usize = 1_000;
 /// No reply is long enough to tell a larger count from this one.
 const MAX_COUNT: u64 = 1 << 24;
@@ -32,7 +32,7 @@ const MAX_COUNT: u64 = 1 << 24;
 /// Numbers are compiled as doubles, which hold every whole number up to this.
 const MAX_EXACT: u64 = 1 << 53;
 
-/// The compiler takes bounds that fit 64 bits. Wider ones, which schemas often have, are drawn in.
+/// The compiler takes bounds that fit 64 bits. Wider ones, which schemas often have, are clamped.
 const MAX_BOUND: f64 = 9.2e18;
 
 /// Gives the keyword's value as the grammar compiler should see it, nothing if the keyword
@@ -49,16 +49,11 @@ pub(super) fn check(keyword: &str, value: &Value, kinds: Kinds) -> Result<Option
             expect(valid, "object, array, string, number, integer, boolean, null or a list of these")
         }
         "const" | "enum" if !is_exact(value) => Err(format!("holds a whole number beyond ±{MAX_EXACT}")),
-        "const" if is_wide(value) => Err(too_wide()),
-        "enum" if value.as_array().is_some_and(|values| values.iter().any(is_wide)) => Err(too_wide()),
-        "required" if is_wide(value) => Err(too_wide()),
+        "const" | "required" if is_wide(value) => Err(too_wide()),
+        "enum" if list(value).iter().any(is_wide) => Err(too_wide()),
         "const" => Ok(Some(value.clone())),
-        "enum" => {
-            expect(value.as_array().is_some_and(|list| !list.is_empty()), "a list of one or more values")
-        }
-        "required" => {
-            expect(value.as_array().is_some_and(|l| l.iter().all(Value::is_string)), "a list of names")
-        }
+        "enum" => expect(!list(value).is_empty(), "a list of one or more values"),
+        "required" => expect(value.is_array() && children(value).all(Value::is_string), "a list of names"),
         "pattern" => expect(value.as_str().is_some_and(|p| !ends_in_escape(p)), "a regular expression"),
         "minimum" | "exclusiveMinimum" if value.as_f64().is_some_and(|bound| bound < -MAX_BOUND) => {
             Ok(Some((-MAX_BOUND).into()))
@@ -70,11 +65,8 @@ pub(super) fn check(keyword: &str, value: &Value, kinds: Kinds) -> Result<Option
         }
         "multipleOf" => expect(value.as_f64().is_some_and(|number| number > 0.0), "a number above 0"),
         "minLength" | "minItems" | "minProperties" | "maxLength" | "maxItems" | "maxProperties" => {
-            match value
-                .as_f64()
-                .filter(|count| *count >= 0.0 && count.fract() == 0.0)
-                .map(|count| count as u64)
-            {
+            let count = value.as_f64().filter(|count| *count >= 0.0 && count.fract() == 0.0);
+            match count.map(|count| count as u64) {
                 Some(count) if count > MAX_COUNT && keyword.starts_with("min") => {
                     expect(false, &format!("at most {MAX_COUNT}"))
                 }
@@ -84,7 +76,7 @@ pub(super) fn check(keyword: &str, value: &Value, kinds: Kinds) -> Result<Option
         }
         "format" if !kinds.overlaps(Kinds::STRING) => Ok(None),
         "format" => format(value.as_str().unwrap_or_default()),
-        _ if UNSUPPORTED.contains(&keyword) && !is_idle(keyword, value) => {
+        _ if UNSUPPORTED.contains(&keyword) && !is_vacuous(keyword, value) => {
             Err("cannot be enforced while generating; remove it, and check it in the reply".into())
         }
         _ => Ok(None),
@@ -97,7 +89,7 @@ pub(super) fn ends_in_escape(pattern: &str) -> bool {
 }
 
 fn format(name: &str) -> Result<Option<Value>, String> {
-    // Where there is no grammar for a format, one for a part of it keeps the reply valid.
+    // A format with no grammar is narrowed to a subset that has one, so the reply stays valid.
     let known = match name {
         "url" | "iri" | "uri-reference" | "iri-reference" => "uri",
         "idn-email" => "email",
@@ -110,7 +102,7 @@ fn format(name: &str) -> Result<Option<Value>, String> {
 }
 
 /// Whether an unsupported keyword is set so that every value passes it.
-fn is_idle(keyword: &str, value: &Value) -> bool {
+fn is_vacuous(keyword: &str, value: &Value) -> bool {
     let anything = *value == true || value.as_object().is_some_and(|keywords| keywords.is_empty());
     match keyword {
         "uniqueItems" => *value == false,
@@ -125,20 +117,20 @@ pub(super) fn too_wide() -> String {
 }
 
 fn is_wide(value: &Value) -> bool {
-    match value {
-        Value::Array(items) => items.len() > MAX_MEMBERS || items.iter().any(is_wide),
-        Value::Object(fields) => fields.len() > MAX_MEMBERS || fields.values().any(is_wide),
-        _ => false,
-    }
+    children(value).count() > MAX_MEMBERS || children(value).any(is_wide)
 }
 
 fn is_exact(value: &Value) -> bool {
-    match value {
-        Value::Number(number) => {
-            number.as_i128().is_none_or(|whole| whole.unsigned_abs() <= MAX_EXACT.into())
-        }
-        Value::Array(items) => items.iter().all(is_exact),
-        Value::Object(fields) => fields.values().all(is_exact),
-        _ => true,
-    }
+    let whole = value.as_number().and_then(Number::as_i128);
+    whole.is_none_or(|whole| whole.unsigned_abs() <= MAX_EXACT.into()) && children(value).all(is_exact)
+}
+
+/// The items of an array. Any other value has none.
+pub(super) fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The items of an array, or the values of an object.
+pub(super) fn children(value: &Value) -> impl Iterator<Item = &Value> {
+    list(value).iter().chain(value.as_object().into_iter().flat_map(Map::values))
 }

@@ -34,14 +34,10 @@ impl Lark {
     pub fn json(&mut self, schema: Value) -> String {
         let mut schema = if schema.is_object() { schema } else { json!({"allOf": [schema]}) };
         schema["x-guidance"] = json!({"whitespace_pattern": WHITESPACE});
-        let name = format!("json{}", self.schemas.len());
-        let reference = format!("@{name}");
-        self.schemas.push(GrammarWithLexer {
-            name: Some(name),
-            json_schema: Some(schema),
-            lark_grammar: None,
-        });
-        reference
+        let number = self.schemas.len();
+        let name = Some(format!("json{number}"));
+        self.schemas.push(GrammarWithLexer { name, json_schema: Some(schema), lark_grammar: None });
+        format!("@json{number}")
     }
 
     pub fn finish(self, start: &str) -> TopLevelGrammar {

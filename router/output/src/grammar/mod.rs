@@ -1,28 +1,28 @@
 //! What a reply must look like, as a grammar over its tokens.
 
 mod analysis;
-mod blame;
 mod calls;
+mod cost;
+mod diagnose;
 mod keywords;
 mod kinds;
 mod lark;
 mod matcher;
 mod references;
 mod schema;
-mod weight;
 
 use std::time::{Duration, Instant};
 
 pub(crate) use calls::plain_text;
+use cost::{MAX_COST, cost};
 pub(crate) use kinds::Kinds;
 use lark::{ANYTHING, Lark, literal};
 pub(crate) use matcher::Compiler;
 pub use matcher::Matcher;
 pub(crate) use schema::Schema;
 use serde_json::{Value, json};
+use tengen_prompt::CallPlan;
 use tengen_prompt::formats::{CallBody, ReasoningFormat};
-use tengen_prompt::{CallPlan, Function};
-use weight::{MAX_WEIGHT, weigh};
 
 use crate::Error;
 use crate::reasoning::Thinking;
@@ -30,7 +30,7 @@ use crate::reasoning::Thinking;
 const MAX_REGEX_BYTES: usize = 64 << 10;
 
 /// How long the search for the keyword at fault may go on.
-const BLAME_TIME: Duration = Duration::from_secs(2);
+const DIAGNOSIS_TIME: Duration = Duration::from_secs(2);
 
 /// The form that an answer must take.
 #[derive(Clone, Debug, PartialEq)]
@@ -62,7 +62,7 @@ impl Grammar<'_> {
         };
         let answer = answer.transpose().map_err(Error::Format)?;
 
-        self.refuse_heavy(answer.as_ref())?;
+        self.check_cost(answer.as_ref())?;
 
         let mut lark = Lark::default();
         let mut options = Vec::from_iter(self.calls.map(|calls| self.calls(calls, &mut lark)));
@@ -70,24 +70,25 @@ impl Grammar<'_> {
             if let Some(Format::Regex(pattern)) = self.format {
                 options.push(self.regex(pattern, &mut lark)?);
             }
-            options.extend(
-                answer.as_ref().map(|schema| format!("{} {}", self.space(), lark.json(schema.json.clone()))),
-            );
+            if let Some(schema) = &answer {
+                options.push(format!("{} {}", self.space(), lark.json(schema.json.clone())));
+            }
         }
-        let start = format!("{} ({})", self.thought(&mut lark), options.join(" | "));
-        compiler.compile(lark.finish(&start)).map_err(|reason| self.blame(answer.as_ref(), reason, compiler))
+        let start = format!("{} ({})", self.reasoning_block(&mut lark), options.join(" | "));
+        let grammar = lark.finish(&start);
+        compiler.compile(grammar).map_err(|reason| self.diagnose(answer.as_ref(), reason, compiler))
     }
 
-    fn refuse_heavy(&self, answer: Option<&Schema>) -> Result<(), Error> {
+    fn check_cost(&self, answer: Option<&Schema>) -> Result<(), Error> {
         let reason = || {
             format!(
-                "expands to more than {MAX_WEIGHT} nodes; use fewer `properties`, `patternProperties` and `enum` \
+                "expands to more than {MAX_COST} nodes; use fewer `properties`, `patternProperties` and `enum` \
                  values, and combine less with `allOf`, or with keywords beside `$ref` and `anyOf`"
             )
         };
-        if answer.is_some_and(|schema| !(..=MAX_WEIGHT).contains(&weigh(schema))) {
+        if answer.is_some_and(|schema| !(..=MAX_COST).contains(&cost(schema))) {
             Err(Error::Format(format!("the schema {}", reason())))
-        } else if !(..=MAX_WEIGHT).contains(&self.arguments.iter().map(weigh).sum()) {
+        } else if !(..=MAX_COST).contains(&self.arguments.iter().map(cost).sum()) {
             Err(Error::tools("tools", format!("the list of schemas {}", reason())))
         } else {
             Ok(())
@@ -98,7 +99,7 @@ impl Grammar<'_> {
         if self.strips_space { r#"" "?"# } else { "" }
     }
 
-    fn thought(&self, lark: &mut Lark) -> String {
+    fn reasoning_block(&self, lark: &mut Lark) -> String {
         let mut rest = || format!(r"{} /\n{{1,2}}/?", lark.through(ANYTHING, self.reasoning.close));
         match self.thinking {
             Thinking::Possible => format!("({} {})?", literal(self.reasoning.open), rest()),
@@ -130,27 +131,26 @@ impl Grammar<'_> {
             return format!("{} {}{} {body}", self.space(), literal(opener), if unmarked { "?" } else { "" });
         }
 
-        // Text is free up to an opener. It cannot start as a thought or a call would.
-        let thought = (self.thinking == Thinking::Possible).then_some(self.reasoning.open);
-        let taken = thought.into_iter().chain(unmarked.then_some("{"));
+        // Text is free up to an opener. It cannot start as reasoning or a call would.
+        let think_tag = (self.thinking == Thinking::Possible).then_some(self.reasoning.open);
+        let reserved = think_tag.into_iter().chain(unmarked.then_some("{"));
         let exclusions: String =
-            taken.map(|start| format!(r" & ~(/\s*/ {} {ANYTHING})", literal(start))).collect();
+            reserved.map(|start| format!(r" & ~(/\s*/ {} {ANYTHING})", literal(start))).collect();
         let text = lark.terminal(&format!("{ANYTHING}{exclusions}"));
         let at_once = if unmarked { format!("| {body}") } else { String::new() };
         format!("{text} | {} {body} {at_once}", lark.through(&text, opener))
     }
 
     /// Turns the compiler's `reason` into an error that says where the request is at fault.
-    fn blame(&self, answer: Option<&Schema>, reason: String, compiler: &Compiler) -> Error {
-        let deadline = Instant::now() + BLAME_TIME;
-        let blame = |schema| blame::blame(schema, |part| compile_alone(part, compiler), deadline);
-        if let Some(fault) = answer.and_then(blame) {
+    fn diagnose(&self, answer: Option<&Schema>, reason: String, compiler: &Compiler) -> Error {
+        let deadline = Instant::now() + DIAGNOSIS_TIME;
+        let diagnose = |schema| diagnose::diagnose(schema, |part| compile_alone(part, compiler), deadline);
+        if let Some(fault) = answer.and_then(diagnose) {
             return Error::Format(fault);
         }
         let functions = self.calls.iter().flat_map(|calls| &calls.functions).zip(self.arguments);
-        let fault = functions
-            .take_while(|_| Instant::now() < deadline)
-            .find_map(|(function, schema): (&Function, _)| Some(Error::parameters(function, blame(schema)?)));
+        let mut in_time = functions.take_while(|_| Instant::now() < deadline);
+        let fault = in_time.find_map(|(tool, schema)| Some(Error::parameters(tool, diagnose(schema)?)));
         fault.unwrap_or_else(|| match (self.format, self.calls) {
             (Some(Format::Regex(_)), _) => Error::Format(format!("the regex cannot be enforced: {reason}")),
             (_, Some(_)) => Error::tools("tools", format!("cannot be enforced together: {reason}")),

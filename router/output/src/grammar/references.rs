@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-/// References can make a small schema a huge tree, so a look at one visits this many nodes at most.
+/// References can make a small schema a huge tree, so each analysis visits this many nodes at most.
 pub(super) const MAX_VISITS: usize = 256;
 
 /// Takes JSON pointers, and the `$anchor` or `$id` of a definition.
@@ -32,6 +32,7 @@ fn definitions(root: &Value) -> impl Iterator<Item = &Value> {
     let maps = ["$defs", "definitions"].into_iter().filter_map(|keyword| root[keyword].as_object());
     std::iter::once(root).chain(maps.flat_map(|map| map.values())).take(MAX_VISITS)
 }
+
 fn percent_decoded(text: &str) -> Option<String> {
     let mut pieces = text.split('%');
     let mut bytes = pieces.next()?.as_bytes().to_vec();

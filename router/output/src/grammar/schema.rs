@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use tengen_prompt::excerpt;
 
 use super::analysis::{Exclusion, Named, can_end, exclusion, named_properties, requires};
-use super::keywords::MAX_MEMBERS;
+use super::keywords::{MAX_MEMBERS, list};
 use super::references::resolve;
 use super::{Kinds, keywords};
 
@@ -48,14 +48,8 @@ impl Schema {
         if bytes > MAX_BYTES {
             return Err(format!("the schema takes {bytes} bytes; the limit is {MAX_BYTES}"));
         }
-        let mut rewriter = Rewriter {
-            root: schema,
-            closes_bare_objects,
-            path: vec!["#".into()],
-            targets: Vec::new(),
-            numbers: HashMap::new(),
-            count: 0,
-        };
+        let path = vec!["#".into()];
+        let mut rewriter = Rewriter { root: schema, closes_bare_objects, path, ..Rewriter::default() };
         let mut json = rewriter.schema(schema, Scope::Alone)?;
         let mut definitions = Map::new();
         while let Some((place, target, scope)) = rewriter.targets.get(definitions.len()).cloned() {
@@ -73,10 +67,8 @@ impl Schema {
     /// The schema of a function's arguments, which are an object with no properties but those it names.
     pub fn arguments(parameters: &Value) -> Result<Self, String> {
         let none = json!({});
-        let mut schema = Self::rewrite(
-            if parameters.is_null() || *parameters == true { &none } else { parameters },
-            true,
-        )?;
+        let parameters = if parameters.is_null() || *parameters == true { &none } else { parameters };
+        let mut schema = Self::rewrite(parameters, true)?;
         let kinds = Kinds::of(&schema.json, &schema.json);
         let Some(keywords) = schema.json.as_object_mut().filter(|_| kinds.overlaps(Kinds::OBJECT)) else {
             return Err("`type` at #: must be \"object\", since arguments have names".into());
@@ -129,20 +121,20 @@ pub(super) fn subschemas(schema: &Value) -> Vec<(String, &Value)> {
     for (keyword, value) in schema.as_object().into_iter().flatten() {
         match (keyword.as_str(), value) {
             ("properties" | "patternProperties", Value::Object(map)) => {
-                found.extend(
-                    map.iter().map(|(name, schema)| (format!("{keyword}/{}", excerpt(name, 60)), schema)),
-                );
+                found.extend(map.iter().map(|(name, inner)| (property_step(keyword, name), inner)));
             }
             ("allOf" | "anyOf" | "oneOf" | "prefixItems" | "items", Value::Array(list)) => {
-                found.extend(
-                    list.iter().enumerate().map(|(index, schema)| (format!("{keyword}/{index}"), schema)),
-                );
+                found.extend(list.iter().enumerate().map(|(at, inner)| (format!("{keyword}/{at}"), inner)));
             }
             ("items" | "additionalItems" | "additionalProperties", _) => found.push((keyword.clone(), value)),
             _ => {}
         }
     }
     found
+}
+
+fn property_step(keyword: &str, name: &str) -> String {
+    format!("{keyword}/{}", excerpt(name, 60))
 }
 
 fn refuse_endless(definitions: &Map<String, Value>, places: &[String]) -> Result<(), String> {
@@ -170,6 +162,7 @@ enum Scope {
     Shared,
 }
 
+#[derive(Default)]
 struct Rewriter<'a> {
     root: &'a Value,
     /// An object that describes no properties gets none, as in a function's arguments.
@@ -191,16 +184,13 @@ impl<'a> Rewriter<'a> {
             Value::Bool(_) => return Ok(schema.clone()),
             Value::Object(keywords) => keywords,
             _ => {
-                return Err(format!(
-                    "{} must be a schema, not {}",
-                    self.path.join("/"),
-                    excerpt(&schema.to_string(), 60)
-                ));
+                let found = excerpt(&schema.to_string(), 60);
+                return Err(format!("{} must be a schema, not {found}", self.path.join("/")));
             }
         };
         let has = |keyword: &&str| !schema[keyword].is_null();
-        let combined = COMBINATORS.into_iter().filter(has).count()
-            + schema["allOf"].as_array().map_or(0, |all| all.len().saturating_sub(1));
+        let combined =
+            COMBINATORS.into_iter().filter(has).count() + list(&schema["allOf"]).len().saturating_sub(1);
         let only_combines = combined == 1 && !STRUCTURAL.iter().any(has);
         let narrows = scope == Scope::Alone && !only_combines;
         let kinds = Kinds::of(schema, self.root);
@@ -216,33 +206,25 @@ impl<'a> Rewriter<'a> {
         let properties = if parts == Scope::Part { Scope::Alone } else { inner };
 
         let mut rewritten = Map::new();
-        for (keyword, value) in
-            keywords.iter().filter(|(keyword, value)| !value.is_null() || *keyword == "const")
-        {
-            let (name, value) = match (keyword.as_str(), value) {
-                ("$ref", _) => ("$ref", self.reference(value, parts)?),
-                ("oneOf", Value::Array(branches)) if !branches.is_empty() && !has(&"anyOf") => {
-                    self.one_of(branches, parts)?
+        for (name, value) in keywords {
+            let name = name.as_str();
+            let (name, value) = match name {
+                _ if value.is_null() && name != "const" => continue,
+                "$ref" => (name, self.reference(value, parts)?),
+                "oneOf" if !has(&"anyOf") => self.one_of(value, parts)?,
+                "oneOf" => (name, self.list(name, value, Scope::Shared)?.into()),
+                "allOf" | "anyOf" => (name, self.list(name, value, parts)?.into()),
+                "prefixItems" => (name, self.list(name, value, inner)?.into()),
+                "items" if value.is_array() => (name, self.list(name, value, inner)?.into()),
+                "properties" | "patternProperties" => (name, self.map(name, value, properties)?),
+                "additionalItems" if !schema["items"].is_array() => continue,
+                "items" | "additionalItems" | "additionalProperties" => {
+                    (name, self.subschema(name.into(), value, inner)?)
                 }
-                (name @ ("allOf" | "anyOf" | "oneOf"), _) => {
-                    (name, self.list(name, value, if name == "oneOf" { Scope::Shared } else { parts })?)
-                }
-                (name @ "prefixItems", _) | (name @ "items", Value::Array(_)) => {
-                    (name, self.list(name, value, inner)?)
-                }
-                (name @ ("properties" | "patternProperties"), _) => {
-                    (name, self.map(name, value, properties)?)
-                }
-                ("additionalItems", _) if !schema["items"].is_array() => continue,
-                (name @ ("items" | "additionalItems" | "additionalProperties"), _) => {
-                    (name, self.within(name, |this| this.schema(value, inner))?)
-                }
-                (name, _) => {
-                    match keywords::check(name, value, kinds).map_err(|reason| self.fault(name, &reason))? {
-                        Some(value) => (name, value),
-                        None => continue,
-                    }
-                }
+                _ => match keywords::check(name, value, kinds).map_err(|reason| self.fault(name, &reason))? {
+                    Some(value) => (name, value),
+                    None => continue,
+                },
             };
             rewritten.insert(name.to_owned(), value);
         }
@@ -252,7 +234,7 @@ impl<'a> Rewriter<'a> {
         Ok(rewritten.into())
     }
 
-    /// Left open, a small model pads an object with properties of its own and never finishes.
+    /// Closes an object to other properties. Otherwise a small model invents more and never finishes.
     fn narrow(&mut self, named: Option<Named>, kinds: Kinds, rewritten: &mut Map<String, Value>) {
         let implied = [("properties", "object"), ("items", "array"), ("prefixItems", "array")];
         let implied = implied.iter().find(|(keyword, _)| rewritten.contains_key(*keyword));
@@ -275,27 +257,25 @@ impl<'a> Rewriter<'a> {
         let text = reference.as_str().unwrap_or("?");
         let place = excerpt(text, 200);
         let Some(target) = resolve(text, self.root) else {
-            return Err(
-                self.fault("$ref", &format!("{place:?} is not in this schema, and no other is fetched"))
-            );
+            let reason = format!("{place:?} is not in this schema, and no other is fetched");
+            return Err(self.fault("$ref", &reason));
         };
         let number = *self.numbers.entry((text, scope)).or_insert(self.targets.len());
         if number >= MAX_DEFINITIONS {
-            return Err(
-                self.fault("$ref", &format!("the schema refers to more than {MAX_DEFINITIONS} definitions"))
-            );
+            let reason = format!("the schema refers to more than {MAX_DEFINITIONS} definitions");
+            return Err(self.fault("$ref", &reason));
         } else if number == self.targets.len() {
             self.targets.push((place, target, scope));
         }
         Ok(format!("{DEFINITIONS}{number}").into())
     }
 
-    /// A grammar can rules alternatives, but cannot keep a value from fitting two of them. So `oneOf`
+    /// A grammar can offer alternatives, but cannot keep a value from fitting two of them. So `oneOf`
     /// becomes `anyOf` where that cannot happen. The compiler tries to prove the rest.
-    fn one_of(&mut self, branches: &'a [Value], scope: Scope) -> Result<(&'static str, Value), String> {
+    fn one_of(&mut self, value: &'a Value, scope: Scope) -> Result<(&'static str, Value), String> {
+        let branches = list(value);
         let exclusion = exclusion(branches, self.root, scope == Scope::Alone);
-        let mut list =
-            self.each("oneOf", branches, if exclusion.is_some() { scope } else { Scope::Shared })?;
+        let mut list = self.list("oneOf", value, if exclusion.is_some() { scope } else { Scope::Shared })?;
         if let Some(Exclusion::Tag(tag)) = exclusion {
             for (rewritten, branch) in list.iter_mut().zip(branches) {
                 if !requires(branch, tag, self.root) && Kinds::of(branch, self.root).overlaps(Kinds::OBJECT) {
@@ -306,17 +286,12 @@ impl<'a> Rewriter<'a> {
         Ok((if exclusion.is_some() { "anyOf" } else { "oneOf" }, list.into()))
     }
 
-    fn list(&mut self, keyword: &str, value: &'a Value, scope: Scope) -> Result<Value, String> {
-        match value.as_array().filter(|list| !list.is_empty()) {
-            Some(list) => Ok(self.each(keyword, list, scope)?.into()),
-            None => Err(self.fault(keyword, "must be a list of one or more schemas")),
+    fn list(&mut self, keyword: &str, value: &'a Value, scope: Scope) -> Result<Vec<Value>, String> {
+        if list(value).is_empty() {
+            return Err(self.fault(keyword, "must be a list of one or more schemas"));
         }
-    }
-
-    fn each(&mut self, keyword: &str, list: &'a [Value], scope: Scope) -> Result<Vec<Value>, String> {
-        let rewrite =
-            |(index, schema)| self.within(&format!("{keyword}/{index}"), |this| this.schema(schema, scope));
-        list.iter().enumerate().map(rewrite).collect()
+        let rewrite = |(index, schema)| self.subschema(format!("{keyword}/{index}"), schema, scope);
+        list(value).iter().enumerate().map(rewrite).collect()
     }
 
     fn map(&mut self, keyword: &str, value: &'a Value, scope: Scope) -> Result<Value, String> {
@@ -325,17 +300,17 @@ impl<'a> Rewriter<'a> {
             return Err(self.fault(keyword, &keywords::too_wide()));
         }
         let rewrite = |(name, schema): (&String, &'a Value)| {
-            let step = format!("{keyword}/{}", excerpt(name, 60));
-            Ok((name.clone(), self.within(&step, |this| this.schema(schema, scope))?))
+            Ok((name.clone(), self.subschema(property_step(keyword, name), schema, scope)?))
         };
         map.iter().map(rewrite).collect()
     }
 
-    fn within<T>(&mut self, step: &str, work: impl FnOnce(&mut Self) -> T) -> T {
-        self.path.push(step.to_owned());
-        let result = work(self);
+    /// Rewrites the schema that lies one `step` further down the path.
+    fn subschema(&mut self, step: String, schema: &'a Value, scope: Scope) -> Result<Value, String> {
+        self.path.push(step);
+        let rewritten = self.schema(schema, scope);
         self.path.pop();
-        result
+        rewritten
     }
 
     fn fault(&self, keyword: &str, reason: &str) -> String {

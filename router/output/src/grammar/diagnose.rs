@@ -7,13 +7,13 @@ use serde_json::Value;
 use super::schema::{Schema, subschemas};
 
 /// Compiles ever smaller parts of `schema`, until `deadline`. `None` if the schema compiles.
-pub(super) fn blame(
+pub(super) fn diagnose(
     schema: &Schema,
     compile: impl Fn(Value) -> Result<(), String>,
     deadline: Instant,
 ) -> Option<String> {
     let mut reason = compile(schema.json.clone()).err()?;
-    // `false` is a fair way to forbid a property, so it is never the fault.
+    // `false` is a valid way to forbid a property, so it is never the fault.
     let failure = |part: &Value| {
         (part.is_object() && Instant::now() < deadline).then(|| compile(schema.part(part)).err()).flatten()
     };
@@ -30,7 +30,7 @@ pub(super) fn blame(
     }
 
     let keywords = part.as_object().into_iter().flat_map(|keywords| keywords.keys());
-    let guilty: Vec<String> = keywords
+    let at_fault: Vec<String> = keywords
         .filter(|keyword| {
             let mut without = part.clone();
             without.as_object_mut().map(|keywords| keywords.shift_remove(*keyword));
@@ -45,6 +45,6 @@ pub(super) fn blame(
             "a value could fit more than one branch; use `anyOf`, or give each branch a different `const`"
                 .into();
     }
-    let subject = if guilty.is_empty() { "the schema".into() } else { guilty.join(" with ") };
+    let subject = if at_fault.is_empty() { "the schema".into() } else { at_fault.join(" with ") };
     Some(format!("{subject} at {place}: cannot be enforced: {reason}"))
 }

@@ -5,13 +5,14 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
+use super::keywords::children;
 use super::schema::{Schema, subschemas};
 
 /// The most nodes that a request's schemas may expand to.
-pub(super) const MAX_WEIGHT: f64 = 100_000.0;
+pub(super) const MAX_COST: f64 = 100_000.0;
 
 /// Each pair of an object's `patternProperties` is checked for overlap.
-const PATTERN_PAIR_WEIGHT: f64 = 20.0;
+const PATTERN_PAIR_COST: f64 = 20.0;
 
 #[derive(Clone, Copy)]
 struct Size {
@@ -26,12 +27,11 @@ const LEAF: Size = Size { nodes: 1.0, branches: 1.0, members: 0.0, patterns: 0.0
 impl Size {
     /// Two schemas of one value are merged branch by branch.
     fn merge(self, other: Self) -> Self {
-        let (members, patterns) = (self.members + other.members, self.patterns + other.patterns);
         Self {
             nodes: self.nodes * other.branches + other.nodes * self.branches,
             branches: self.branches * other.branches,
-            members,
-            patterns,
+            members: self.members + other.members,
+            patterns: self.patterns + other.patterns,
         }
     }
 
@@ -45,24 +45,24 @@ impl Size {
     }
 }
 
-pub(super) fn weigh(schema: &Schema) -> f64 {
-    let mut scale = Scale { schema, expanded: HashMap::new() };
+pub(super) fn cost(schema: &Schema) -> f64 {
+    let mut estimator = Estimator { schema, expanded: HashMap::new() };
     let parts = schema.definitions().map(|(_, definition)| definition).chain([&schema.json]);
-    parts.map(|part| scale.size(part, false).nodes).sum()
+    parts.map(|part| estimator.size(part, false).nodes).sum()
 }
 
-struct Scale<'a> {
+struct Estimator<'a> {
     schema: &'a Schema,
     expanded: HashMap<&'a str, Size>,
 }
 
-impl<'a> Scale<'a> {
+impl<'a> Estimator<'a> {
     /// A reference is copied out wherever it is `merged` with another schema.
     fn size(&mut self, schema: &'a Value, merged: bool) -> Size {
-        let count = |keyword| members(&schema[keyword]) as f64;
+        let count = |keyword| children(&schema[keyword]).count() as f64;
         let combines =
             ["$ref", "allOf", "anyOf", "oneOf"].iter().any(|keyword| schema.get(keyword).is_some());
-        let keywords = members(schema) - usize::from(schema.get("$defs").is_some());
+        let keywords = children(schema).count() - usize::from(schema.get("$defs").is_some());
         let merged = merged || (combines && keywords > 1) || count("allOf") > 1.0;
 
         let mut size = Size {
@@ -77,22 +77,17 @@ impl<'a> Scale<'a> {
             match step.split_once('/') {
                 Some(("allOf", _)) => size = size.merge(inner),
                 Some((keyword @ ("anyOf" | "oneOf"), _)) => {
-                    alternatives
-                        .entry(keyword.into())
-                        .and_modify(|all| *all = all.or(inner))
-                        .or_insert(inner);
+                    let all = alternatives.get(keyword).map_or(inner, |others| others.or(inner));
+                    alternatives.insert(keyword.into(), all);
                 }
                 _ => size.nodes += inner.nodes * size.branches,
             }
         }
-        let target = self
-            .schema
-            .definition(schema)
-            .filter(|_| merged)
-            .map(|(number, target)| self.expand(number, target));
+        let definition = self.schema.definition(schema).filter(|_| merged);
+        let target = definition.map(|(number, target)| self.expand(number, target));
         size = alternatives.into_values().chain(target).fold(size, Size::merge);
-        size.nodes += size.members.powi(2) / 100.0
-            + size.patterns * (size.patterns + size.members) * PATTERN_PAIR_WEIGHT;
+        size.nodes +=
+            size.members.powi(2) / 100.0 + size.patterns * (size.patterns + size.members) * PATTERN_PAIR_COST;
         size
     }
 
@@ -107,14 +102,6 @@ impl<'a> Scale<'a> {
     }
 }
 
-fn members(value: &Value) -> usize {
-    value.as_array().map(Vec::len).or(value.as_object().map(|fields| fields.len())).unwrap_or(0)
-}
-
 fn nodes(value: &Value) -> f64 {
-    1.0 + match value {
-        Value::Array(items) => items.iter().map(nodes).sum(),
-        Value::Object(fields) => fields.values().map(nodes).sum(),
-        _ => 0.0,
-    }
+    1.0 + children(value).map(nodes).sum::<f64>()
 }
