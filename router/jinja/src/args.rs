@@ -1,9 +1,8 @@
 //! Binds a call's arguments to a built-in's parameters, by position or by name.
 
-use super::syntax::ast::Name;
-use super::{Result, Value, fail};
-use crate::budget;
+use crate::syntax::ast::Name;
 use crate::text::Text;
+use crate::{Result, Value, budget, fail};
 
 #[derive(Clone, Default)]
 pub(crate) struct Args {
@@ -22,9 +21,8 @@ impl Args {
             return fail(format!("a call has {} arguments where at most {N} fit", self.positional.len()));
         }
         let given = self.positional.iter().chain(self.named.iter().map(|(_, value)| value));
-        budget::spend(
-            given.filter_map(Value::as_text).map(|text| text.len() / budget::BYTES_PER_STEP).sum(),
-        )?;
+        let steps = given.filter_map(Value::as_text).map(|text| text.len() / budget::BYTES_PER_STEP).sum();
+        budget::spend(steps)?;
         let mut positional = self.positional.into_iter();
         let mut parameters = names.map(|name| Parameter { name, value: positional.next() });
         for (name, value) in self.named {
@@ -34,10 +32,6 @@ impl Args {
             }
         }
         Ok(parameters)
-    }
-
-    pub(super) fn none(self) -> Result<()> {
-        self.bind([]).map(|[]| ())
     }
 
     pub(super) fn one(self, name: &'static str) -> Result<Value> {

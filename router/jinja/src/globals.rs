@@ -4,11 +4,10 @@ use std::cell::{Cell, RefCell};
 
 use jiff::civil::DateTime;
 
-use super::args::Args;
-use super::python::strftime::strftime;
-use super::value::{Key, Object, Sequence};
-use super::{Result, Value, fail};
-use crate::{Error, budget};
+use crate::args::Args;
+use crate::python::strftime::strftime;
+use crate::value::{Dict, Key, Object, Sequence};
+use crate::{Error, Result, Value, budget, fail};
 
 pub(super) const NAMES: [&str; 7] =
     ["cycler", "dict", "joiner", "namespace", "raise_exception", "range", "strftime_now"];
@@ -25,7 +24,7 @@ pub(super) fn call(name: &str, args: Args, now: DateTime) -> Result<Value> {
         }
         "namespace" => {
             let entries = entries(args)?.into_iter().map(|(name, value)| Ok((Key::new(name)?, value)));
-            let entries = entries.collect::<Result<super::value::Dict>>()?;
+            let entries = entries.collect::<Result<Dict>>()?;
             budget::hold(entries.len() * 3 * size_of::<Value>());
             Value::object(Object::Namespace(RefCell::new(entries)))
         }

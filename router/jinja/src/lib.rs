@@ -19,7 +19,7 @@ mod value;
 
 pub use chars::is_space;
 use jiff::civil::DateTime;
-use syntax::ast::Name;
+use syntax::ast::{Body, Name};
 pub use text::{Origin, Span, Text};
 pub use value::Value;
 
@@ -41,21 +41,26 @@ type Result<T> = std::result::Result<T, Error>;
 
 pub type Variables = Vec<(Name, Value)>;
 
-pub struct Template(syntax::Parsed);
+pub struct Template {
+    body: Body,
+    /// Every variable that is read, once for each place.
+    names: Vec<Name>,
+    literals: String,
+}
 
 impl Template {
     pub fn parse(source: &str) -> Result<Self> {
-        syntax::parse(source).map(Self)
+        syntax::parse(source)
     }
 
     /// Whether an expression in it names this variable.
     pub fn reads(&self, name: &str) -> bool {
-        self.0.names.iter().any(|read| &**read == name)
+        self.names.iter().any(|read| &**read == name)
     }
 
     /// Its text and its strings, apart from each other.
     pub fn literals(&self) -> &str {
-        &self.0.literals
+        &self.literals
     }
 
     /// The size of the variables, and the number of `items` in their main list, set the budget.
@@ -68,7 +73,7 @@ impl Template {
         budget::open();
         let variables = variables()?;
         budget::limit(items);
-        eval::run(&self.0.body, variables, now)
+        eval::run(&self.body, variables, now)
     }
 }
 

@@ -42,10 +42,8 @@ pub(crate) fn lost(piece: &Piece) -> Error {
         (PieceKind::Chunk(_), role) => format!("this text of the {} message", role.as_str()),
         (PieceKind::Content, role) => format!("this {} message", role.as_str()),
     };
-    Error::invalid(
-        piece.path(),
-        format!("the chat template leaves out {what}, so the model would not see it"),
-    )
+    let reason = format!("the chat template leaves out {what}, so the model would not see it");
+    Error::invalid(piece.path(), reason)
 }
 
 /// Where the template wrote `marker` for each image, in the order of the text.

@@ -32,9 +32,7 @@ impl Layout {
             candidates.insert(0, Self { merge: false, ..candidates[0] });
         }
         if merge != MergeMessages::Never {
-            let joined: Vec<Self> =
-                candidates.iter().map(|layout| Self { join_chunks: true, ..*layout }).collect();
-            candidates.extend(joined);
+            candidates.extend(candidates.clone().iter().map(|layout| Self { join_chunks: true, ..*layout }));
         }
         candidates
     }

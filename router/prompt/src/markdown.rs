@@ -40,11 +40,7 @@ fn paragraphs(text: &str) -> Vec<Range<usize>> {
         let start = end;
         end += line.len();
         match (open, fence(line)) {
-            (Some(opening), Some((closing, info)))
-                if closing.starts_with(opening) && info.trim().is_empty() =>
-            {
-                open = None;
-            }
+            (Some(opening), Some((closing, ""))) if closing.starts_with(opening) => open = None,
             (Some(_), _) => {}
             (None, Some((opening, _))) => open = Some(opening),
             (None, None) if line.trim().is_empty() => {}
@@ -57,7 +53,7 @@ fn paragraphs(text: &str) -> Vec<Range<usize>> {
     paragraphs
 }
 
-/// Splits a fence line into the fence and what follows it. The line may be in a quote or a list.
+/// Splits a fence line into the fence and its info string. The line may be in a quote or a list.
 fn fence(line: &str) -> Option<(&str, &str)> {
     let mut line = line.trim_start_matches([' ', '\t', '>']);
     let unnumbered = line.trim_start_matches(|c: char| c.is_ascii_digit());
@@ -67,7 +63,7 @@ fn fence(line: &str) -> Option<(&str, &str)> {
     }
     let mark = line.chars().next().filter(|c| matches!(c, '`' | '~'))?;
     let (fence, info) = line.split_at(line.len() - line.trim_start_matches(mark).len());
-    (fence.len() >= 3 && !(mark == '`' && info.contains('`'))).then_some((fence, info))
+    (fence.len() >= 3 && !(mark == '`' && info.contains('`'))).then_some((fence, info.trim()))
 }
 
 fn shorthands(text: &str, paragraph: Range<usize>) -> Vec<Range<usize>> {

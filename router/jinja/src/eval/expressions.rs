@@ -142,7 +142,7 @@ impl Run {
 
     pub(super) fn call(&mut self, callee: &Value, args: Args) -> Result<Value> {
         match callee.as_object() {
-            Some(Object::Macro(closure)) => self.call_macro(closure, args),
+            Some(Object::Macro(definition, outer)) => self.call_macro(definition, outer, args),
             Some(Object::Method(subject, name)) => methods::call(subject, name, args),
             Some(Object::Function(name)) => {
                 let value = globals::call(name, args, self.now)?;

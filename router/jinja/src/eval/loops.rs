@@ -8,7 +8,7 @@ use super::{Flow, Kept, Run, assign};
 use crate::args::Args;
 use crate::syntax::ast::{For, Name};
 use crate::text::Origin;
-use crate::value::{Loop, LoopState, Named, Object, Scope};
+use crate::value::{Loop, LoopState, Object, Scope};
 use crate::{Result, Value, budget, fail};
 
 impl Run {
@@ -78,6 +78,6 @@ impl Run {
 
 fn placeholder_of(item: &Value) -> Option<Origin> {
     let Value::Dict(fields) = item else { return None };
-    let origin = fields.get(&Named("type"))?.as_text()?.origin_at(0);
+    let origin = fields.get("type")?.as_text()?.origin_at(0);
     matches!(origin, Origin::Placeholder(_)).then_some(origin)
 }

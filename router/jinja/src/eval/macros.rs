@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use super::{Kept, Run};
 use crate::args::Args;
-use crate::syntax::ast::{Arguments, Expr, Macro};
-use crate::value::{Closure, Object, Scope};
+use crate::syntax::ast::{Arguments, Expr, Macro, Name};
+use crate::value::{Object, Scope};
 use crate::{Result, Value, fail};
 
 impl Run {
     pub(super) fn close_over(&mut self, definition: &Arc<Macro>, scope: &Rc<Scope>) -> Result<Value> {
         self.keep(Kept::Scope(scope.clone()));
-        Value::object(Object::Macro(Closure { definition: definition.clone(), scope: scope.clone() }))
+        Value::object(Object::Macro(definition.clone(), scope.clone()))
     }
 
     pub(super) fn call_block(
@@ -28,11 +28,11 @@ impl Run {
         self.print(&value)
     }
 
-    pub(super) fn call_macro(&mut self, closure: &Closure, args: Args) -> Result<Value> {
-        let scope = closure.scope.child();
-        self.bind(&closure.definition, args, &scope)?;
+    pub(super) fn call_macro(&mut self, definition: &Macro, outer: &Rc<Scope>, args: Args) -> Result<Value> {
+        let scope = outer.child();
+        self.bind(definition, args, &scope)?;
         let line = self.line;
-        let (output, _) = self.capture(|run| run.block(&closure.definition.body, &scope))?;
+        let (output, _) = self.capture(|run| run.block(&definition.body, &scope))?;
         self.line = line;
         Ok(output)
     }
@@ -46,10 +46,8 @@ impl Run {
             scope.set(name, given.unwrap_or_else(|| Value::Undefined(name.clone())));
         }
         if definition.takes_caller {
-            scope.set(
-                &"caller".into(),
-                args.take_named("caller").unwrap_or(Value::Undefined("caller".into())),
-            );
+            let name = Name::from("caller");
+            scope.set(&name, args.take_named(&name).unwrap_or(Value::Undefined(name.clone())));
         }
         if definition.takes_kwargs {
             scope.set(&"kwargs".into(), Value::dict(args.named_entries())?);

@@ -8,11 +8,10 @@ use std::rc::Rc;
 
 use jiff::civil::DateTime;
 
-use super::syntax::ast::{Applied, Expr, Kind, Statement, Target};
-use super::value::{Key, Named, Object, Scope};
-use super::{Result, Value, Variables, fail, filters};
+use crate::syntax::ast::{Applied, Expr, Kind, Statement, Target};
 use crate::text::{Origin, Text};
-use crate::{Error, budget};
+use crate::value::{Key, Object, Scope};
+use crate::{Error, Result, Value, Variables, budget, fail, filters};
 
 pub(super) fn run(body: &[Statement], variables: Variables, now: DateTime) -> Result<Text> {
     let scope = Scope::root(variables);
@@ -168,7 +167,7 @@ fn assign(target: &Target, value: Value, scope: &Scope) -> Result<()> {
                 return fail(format!("cannot set an attribute of '{name}', which is not a namespace"));
             };
             let mut entries = entries.borrow_mut();
-            match entries.get_mut(&Named(attribute)) {
+            match entries.get_mut(&**attribute) {
                 Some(slot) => *slot = value,
                 None => drop(entries.insert(Key(Value::from_template(attribute)), value)),
             }

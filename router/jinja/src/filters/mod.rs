@@ -7,11 +7,12 @@ mod strings;
 mod web;
 mod wrap;
 
-use super::args::Args;
-use super::python::markup::escape;
-use super::python::{access, json, percent, strings as str_methods};
-use super::{Result, Value, chars, fail};
-use crate::budget;
+use crate::args::Args;
+use crate::python::markup::escape;
+use crate::python::strings::{Side, strip};
+use crate::python::{access, json, percent};
+use crate::value::Sequence;
+use crate::{Result, Value, budget, chars, fail};
 
 type Filter = fn(&Value, Args) -> Result<Value>;
 
@@ -21,10 +22,6 @@ pub(super) fn apply(name: &str, value: &Value, args: Args) -> Result<Value> {
     filter(value, args)
 }
 
-pub(super) fn exists(name: &str) -> bool {
-    find(name).is_some()
-}
-
 fn find(name: &str) -> Option<Filter> {
     Some(match name {
         "abs" => numbers::abs,
@@ -32,7 +29,7 @@ fn find(name: &str) -> Option<Filter> {
         "batch" => sequences::batch,
         "capitalize" => |value, _| Ok(value.like(chars::capitalize(&value.to_text()?))),
         "center" => strings::center,
-        "count" | "length" => |value, args| args.none().and(value.len()).map(Value::from),
+        "count" | "length" => |value, args| args.bind([]).and(value.len()).map(Value::from),
         "d" | "default" => default,
         "dictsort" => sequences::dictsort,
         "e" | "escape" => |value, _| escape(value).map(Value::markup),
@@ -48,7 +45,7 @@ fn find(name: &str) -> Option<Filter> {
         "items" => sequences::items,
         "join" => sequences::join,
         "last" => sequences::last,
-        "list" => |value, _| Ok(Value::Seq(super::value::Sequence::List, value.items()?)),
+        "list" => |value, _| Ok(Value::Seq(Sequence::List, value.items()?)),
         "lower" => |value, _| Ok(value.like(chars::lower(&value.to_text()?))),
         "map" => sequences::map,
         "max" => |value, args| sequences::extreme(value, args, std::cmp::Ordering::Greater),
@@ -74,9 +71,7 @@ fn find(name: &str) -> Option<Filter> {
         "sum" => sequences::sum,
         "title" => strings::title,
         "tojson" => |value, args| json::dumps(value, args).map(Value::from),
-        "trim" => |value, args| {
-            Ok(value.like(str_methods::strip(&value.to_text()?, str_methods::Side::Both, args)?))
-        },
+        "trim" => |value, args| Ok(value.like(strip(&value.to_text()?, Side::Both, args)?)),
         "truncate" => strings::truncate,
         "unique" => sequences::unique,
         "upper" => |value, _| Ok(value.like(chars::upper(&value.to_text()?))),

@@ -36,7 +36,7 @@ fn find(name: &str) -> Option<Predicate> {
         "even" => |value, _| leaves(value, &Value::Int(2), 0),
         "divisibleby" => |value, args| leaves(value, &args.one("num")?, 0),
         "sameas" => |value, args| Ok(value.is(&args.one("other")?)),
-        "filter" => |value, _| Ok(value.as_text().is_some_and(|name| super::exists(name))),
+        "filter" => |value, _| Ok(value.as_text().is_some_and(|name| super::find(name).is_some())),
         "test" => |value, _| Ok(value.as_text().is_some_and(|name| find(name).is_some())),
         "in" => |value, args| compare(Comparison::In, value, &args.one("seq")?),
         "==" | "eq" | "equalto" => |value, args| compare(Comparison::Equal, value, &args.one("other")?),

@@ -16,7 +16,7 @@ use crate::value::{Key, Object, Sequence};
 use crate::{Result, Value, budget, chars, fail};
 
 /// Reads an `attribute` argument, such as `"function.name"` or `0`, from each item.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Getter {
     path: Vec<Value>,
     default: Option<Value>,
@@ -70,11 +70,10 @@ pub(super) fn sort(value: &Value, args: Args) -> Result<Value> {
 pub(super) fn dictsort(value: &Value, args: Args) -> Result<Value> {
     let [case_sensitive, by, reverse] = args.bind(["case_sensitive", "by", "reverse"])?;
     let Value::Dict(dict) = value else { return value.unfit("is not a mapping") };
-    let Some(side) = ["key", "value"].into_iter().position({
-        let by = by.text_or("key")?;
-        move |side| side == by.as_str()
-    }) else {
-        return fail("dictsort sorts by \"key\" or \"value\"");
+    let side: usize = match by.text_or("key")?.as_str() {
+        "key" => 0,
+        "value" => 1,
+        _ => return fail("dictsort sorts by \"key\" or \"value\""),
     };
     let getter = Getter { ignore_case: !case_sensitive.flag(false), ..Getter::new(Some(side.into())) };
     Value::list(sort_by_key(pairs(dict)?, |pair| getter.get(pair), reverse.flag(false))?)
@@ -111,11 +110,7 @@ pub(super) fn extreme(value: &Value, args: Args, better: Ordering) -> Result<Val
 pub(super) fn group_by(value: &Value, args: Args) -> Result<Value> {
     let [attribute, default, case_sensitive] = args.bind(["attribute", "default", "case_sensitive"])?;
     let label = Getter { default: default.given(), ..Getter::new(Some(attribute.required()?)) };
-    let key = Getter {
-        path: label.path.clone(),
-        default: label.default.clone(),
-        ignore_case: !case_sensitive.flag(false),
-    };
+    let key = Getter { ignore_case: !case_sensitive.flag(false), ..label.clone() };
     let mut groups: Vec<Vec<Value>> = Vec::new();
     for item in sort_by_key(value.items()?.to_vec(), |item| key.get(item), false)? {
         match groups.last_mut() {

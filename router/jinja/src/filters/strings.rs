@@ -1,10 +1,9 @@
 //! Filters on text that are more than a method of `str`.
 
 use crate::args::Args;
-use crate::chars::{is_space, is_word};
-use crate::python::operators::arithmetic;
+use crate::chars::{byte_offset, is_space, is_word};
+use crate::python::operators::indentation;
 use crate::python::strings::{self, Side};
-use crate::syntax::ast::Operator;
 use crate::text::Text;
 use crate::{Result, Value, budget, fail};
 
@@ -15,10 +14,7 @@ pub(super) fn center(value: &Value, args: Args) -> Result<Value> {
 
 pub(super) fn indent(value: &Value, args: Args) -> Result<Value> {
     let [width, first, blank] = args.bind(["width", "first", "blank"])?;
-    let margin = match width.or(Value::Int(4)) {
-        text @ (Value::Str(_) | Value::Markup(_)) => text,
-        width => arithmetic(Operator::Multiply, &" ".into(), &width)?,
-    };
+    let margin = indentation(width.or(Value::Int(4)))?;
     let (margin, first, blank) = (margin.text()?, first.flag(false), blank.flag(false));
     let mut text = value.text()?.clone();
     text.push_template("\n");
@@ -63,7 +59,7 @@ pub(super) fn truncate(value: &Value, args: Args) -> Result<Value> {
         return Ok(value.clone());
     }
     let text = value.text()?;
-    let kept = &text[..text.char_indices().nth(room).map_or(text.len(), |(at, _)| at)];
+    let kept = &text[..byte_offset(text, room)];
     let whole_words = kept.rsplit_once(' ').map_or(kept, |(words, _)| words);
     let mut truncated = text.part(if cut_words.flag(false) { kept } else { whole_words });
     truncated.push(&end);

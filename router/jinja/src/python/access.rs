@@ -1,9 +1,10 @@
 //! Attributes, items and slices. `a.b` tries the attribute first and `a["b"]` the item, and each falls back.
 
 use super::strings;
+use crate::chars::byte_offset;
 use crate::syntax::ast::Name;
 use crate::text::Text;
-use crate::value::{Key, Named, Object, Sequence};
+use crate::value::{Key, Object, Sequence};
 use crate::{Result, Value, budget, fail};
 
 pub(crate) fn attribute(subject: &Value, name: &Name) -> Result<Value> {
@@ -11,7 +12,7 @@ pub(crate) fn attribute(subject: &Value, name: &Name) -> Result<Value> {
         return subject.unfit("");
     }
     let found = own_attribute(subject, name)?.or_else(|| match subject {
-        Value::Dict(dict) => dict.get(&Named(name)).cloned(),
+        Value::Dict(dict) => dict.get(&**name).cloned(),
         _ => None,
     });
     Ok(found.unwrap_or_else(|| Value::Undefined(name.clone())))
@@ -43,15 +44,14 @@ pub(crate) fn item(subject: &Value, key: &Value) -> Result<Value> {
 /// Python's `getattr`.
 pub(crate) fn own_attribute(subject: &Value, name: &Name) -> Result<Option<Value>> {
     if is_mutator(subject, name) {
-        return Ok(Some(Value::Undefined(
-            format!("{name} (templates cannot change a {})", subject.type_name()).into(),
-        )));
+        let described = format!("{name} (templates cannot change a {})", subject.type_name());
+        return Ok(Some(Value::Undefined(described.into())));
     }
     if has_method(subject, name) {
         return Value::object(Object::Method(subject.clone(), name.clone())).map(Some);
     }
     Ok(match (subject, subject.as_object(), &**name) {
-        (_, Some(Object::Namespace(entries)), _) => entries.borrow().get(&Named(name)).cloned(),
+        (_, Some(Object::Namespace(entries)), _) => entries.borrow().get(&**name).cloned(),
         (_, Some(Object::Loop(state)), _) => state.attribute(name),
         (_, Some(Object::Cycler(items, at)), "current") => items.get(at.get()).cloned(),
         (Value::Seq(Sequence::Group, items), _, "grouper") => items.first().cloned(),
@@ -88,9 +88,8 @@ fn is_mutator(subject: &Value, name: &str) -> bool {
 }
 
 fn position(index: i128, length: usize) -> Option<usize> {
-    usize::try_from(if index < 0 { index + length as i128 } else { index })
-        .ok()
-        .filter(|index| *index < length)
+    let index = if index < 0 { index + length as i128 } else { index };
+    usize::try_from(index).ok().filter(|index| *index < length)
 }
 
 pub(crate) fn slice(subject: &Value, bounds: &[Value; 3]) -> Result<Value> {
@@ -103,8 +102,7 @@ pub(crate) fn slice(subject: &Value, bounds: &[Value; 3]) -> Result<Value> {
         Value::Str(text) | Value::Markup(text) => {
             budget::spend(text.len() / 16)?;
             let (first, step, count) = stride(bounds, text.chars().count())?;
-            let offset =
-                |index: i128| text.char_indices().nth(index as usize).map_or(text.len(), |(at, _)| at);
+            let offset = |index: i128| byte_offset(text, index as usize);
             if step == 1 {
                 return Ok(subject.like(text.slice(offset(first)..offset(first + count))));
             }

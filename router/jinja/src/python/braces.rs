@@ -86,7 +86,7 @@ impl Fields<'_> {
                 self.next += 1;
                 self.positional.get(self.next - 1).cloned()
             }
-            (_, Value::Dict(named)) => named.get(&crate::value::Named(argument)).cloned(),
+            (_, Value::Dict(named)) => named.get(argument).cloned(),
             _ => None,
         };
         let Some(mut value) = found else {
@@ -94,16 +94,12 @@ impl Fields<'_> {
         };
         while let Some(opening) = take_one_of(&mut rest, ".[") {
             let step;
-            (step, rest) = match opening {
-                '[' => rest.split_once(']').unwrap_or((rest, "")),
-                _ => rest.split_at(step_length(rest)),
-            };
-            value = match opening {
-                '[' => access::item(
-                    &value,
-                    &step.parse().map_or_else(|_| Value::from_template(step), Value::Int),
-                )?,
-                _ => access::attribute(&value, &step.into())?,
+            value = if opening == '[' {
+                (step, rest) = rest.split_once(']').unwrap_or((rest, ""));
+                access::item(&value, &step.parse().map_or_else(|_| Value::from_template(step), Value::Int))?
+            } else {
+                (step, rest) = rest.split_at(step_length(rest));
+                access::attribute(&value, &step.into())?
             };
         }
         Ok(value)

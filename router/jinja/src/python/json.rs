@@ -2,9 +2,8 @@
 
 use std::fmt::Write;
 
-use super::operators::arithmetic;
+use super::operators::indentation;
 use crate::args::Args;
-use crate::syntax::ast::Operator;
 use crate::text::Text;
 use crate::value::compare::sort_by_key;
 use crate::value::repr::float_repr;
@@ -28,13 +27,7 @@ impl Value {
 pub(crate) fn dumps(value: &Value, args: Args) -> Result<Text> {
     let [ensure_ascii, indent, separators, sort_keys] =
         args.bind(["ensure_ascii", "indent", "separators", "sort_keys"])?;
-    let indent = match indent.given() {
-        Some(width) if width.as_text().is_none() => {
-            Some(arithmetic(Operator::Multiply, &" ".into(), &width)?)
-        }
-        text => text,
-    };
-    let indent = indent.map(|indent| indent.to_text()).transpose()?;
+    let indent = indent.given().map(|indent| indentation(indent)?.to_text()).transpose()?;
     let (after_item, after_key) = match separators.given() {
         None => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
         Some(pair) => match &pair.items()?[..] {

@@ -39,11 +39,8 @@ pub(crate) fn call(subject: &Value, name: &str, args: Args) -> Result<Value> {
         }
         (Value::Seq(_, items), _, _) => {
             let wanted = args.one("value")?;
-            items
-                .iter()
-                .map(|item| equal(item, &wanted).map(usize::from))
-                .sum::<Result<usize>>()
-                .map(Value::from)
+            let matches = items.iter().map(|item| equal(item, &wanted).map(usize::from));
+            matches.sum::<Result<usize>>().map(Value::from)
         }
         (Value::Float(number), _, _) => Ok(Value::Bool(number.fract() == 0.0)),
         (_, Some(Object::Loop(state)), "cycle") => state.cycle(&args.positional),

@@ -39,6 +39,11 @@ pub(crate) fn arithmetic(operator: Operator, left: &Value, right: &Value) -> Res
     }
 }
 
+/// An indent is given as a string, or as a number of spaces.
+pub(crate) fn indentation(indent: Value) -> Result<Value> {
+    if indent.as_text().is_some() { Ok(indent) } else { arithmetic(Operator::Multiply, &" ".into(), &indent) }
+}
+
 fn concatenate(left: &Text, right: &Text) -> Result<Text> {
     budget::afford(left.size() + right.size())?;
     let mut joined = left.clone();
@@ -50,10 +55,8 @@ fn repeat(value: &Value, times: i128) -> Result<Value> {
     let times = if value.is_true() { times.clamp(0, u32::MAX.into()) as usize } else { 0 };
     if let Value::Seq(kind, items) = value {
         budget::afford(size_of_val(items.as_slice()).saturating_mul(times))?;
-        return Value::sequence(
-            kind.base(),
-            items.iter().cycle().take(items.len() * times).cloned().collect(),
-        );
+        let repeated = items.iter().cycle().take(items.len() * times);
+        return Value::sequence(kind.base(), repeated.cloned().collect());
     }
     let text = value.text()?;
     budget::afford(text.size().saturating_mul(times))?;

@@ -2,18 +2,15 @@
 
 use super::spec::{Spec, convert, take_number, take_one_of};
 use crate::text::Text;
-use crate::value::{Named, Sequence};
+use crate::value::Sequence;
 use crate::{Result, Value, budget, fail};
 
 pub(crate) fn format(pattern: &Text, operand: &Value) -> Result<Text> {
-    let (values, may_go_unused) = match operand {
-        Value::Seq(Sequence::Tuple | Sequence::Group, items) => (items.as_slice(), false),
-        _ => (
-            std::slice::from_ref(operand),
-            matches!(operand, Value::Dict(_) | Value::Seq(..) | Value::Undefined(_)),
-        ),
+    let is_collection = matches!(operand, Value::Dict(_) | Value::Seq(..) | Value::Undefined(_));
+    let (mut values, may_go_unused) = match operand {
+        Value::Seq(Sequence::Tuple | Sequence::Group, items) => (items.iter(), false),
+        _ => (std::slice::from_ref(operand).iter(), is_collection),
     };
-    let mut values = values.iter();
     let mut next = || values.next().map_or_else(|| fail("not enough arguments for format string"), Ok);
     let (mut out, mut rest) = (Text::default(), pattern.as_str());
     while let Some((plain, after)) = rest.split_once('%') {
@@ -27,9 +24,8 @@ pub(crate) fn format(pattern: &Text, operand: &Value) -> Result<Text> {
         let mut keyed = None;
         if let Some((key, after)) = rest.strip_prefix('(').and_then(|inside| inside.split_once(')')) {
             let Value::Dict(dict) = operand else { return operand.unfit("is not a mapping") };
-            keyed = Some(
-                dict.get(&Named(key)).map_or_else(|| fail(format!("no argument is named '{key}'")), Ok)?,
-            );
+            let Some(value) = dict.get(key) else { return fail(format!("no argument is named '{key}'")) };
+            keyed = Some(value);
             rest = after;
         }
         let flags: String = std::iter::from_fn(|| take_one_of(&mut rest, "-+ #0")).collect();
@@ -44,15 +40,10 @@ pub(crate) fn format(pattern: &Text, operand: &Value) -> Result<Text> {
             return fail("unsupported format character after %");
         };
         let zeros = flags.contains('0') && !flags.contains('-') && !"srac".contains(kind);
+        let side = if flags.contains('-') { '<' } else { '>' };
         let spec = Spec {
             fill: zeros.then_some('0'),
-            align: Some(if zeros {
-                '='
-            } else if flags.contains('-') {
-                '<'
-            } else {
-                '>'
-            }),
+            align: Some(if zeros { '=' } else { side }),
             sign: ['+', ' '].into_iter().find(|sign| flags.contains(*sign)),
             alternate: flags.contains('#'),
             width,

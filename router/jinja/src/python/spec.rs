@@ -1,5 +1,6 @@
 //! Formats one value to a width and a precision, for both `%` and `str.format`.
 
+use crate::chars::byte_offset;
 use crate::text::Text;
 use crate::value::repr::{float_repr, push_escape, split_exponent};
 use crate::{Result, Value, budget, fail};
@@ -23,8 +24,7 @@ pub(super) struct Spec {
 
 impl Spec {
     pub fn text(&self, text: &Text) -> Result<Text> {
-        let end =
-            self.precision.and_then(|count| text.char_indices().nth(count)).map_or(text.len(), |(at, _)| at);
+        let end = self.precision.map_or(text.len(), |count| byte_offset(text, count));
         self.pad("", &text.slice(0..end), '<')
     }
 
@@ -37,13 +37,10 @@ impl Spec {
             'o' => ("0o", format!("{size:o}"), 4),
             'x' => ("0x", format!("{size:x}"), 4),
             'X' => ("0X", format!("{size:X}"), 4),
-            'c' => {
-                let character = u32::try_from(number).ok().and_then(char::from_u32);
-                return character.map_or_else(
-                    || fail("no character has that code"),
-                    |c| self.pad("", &Text::from_template(c), '>'),
-                );
-            }
+            'c' => match u32::try_from(number).ok().and_then(char::from_u32) {
+                Some(c) => return self.pad("", &Text::from_template(c), '>'),
+                None => return fail("no character has that code"),
+            },
             _ => return self.float(number as f64),
         };
         let digits = format!("{digits:0>0$}", self.precision.unwrap_or(0).min(MAX_PRECISION));

@@ -168,7 +168,7 @@ fn window(text: &str, start: Parameter, end: Parameter) -> Result<Option<(usize,
     let length = text.chars().count() as i128;
     let resolve = |index: i128| if index < 0 { (index + length).max(0) } else { index };
     let (start, end) = (resolve(start.int_or(0)?), resolve(end.int_or(length)?).min(length));
-    let offset = |index: i128| text.char_indices().nth(index as usize).map_or(text.len(), |(at, _)| at);
+    let offset = |index: i128| chars::byte_offset(text, index as usize);
     Ok((start <= end).then(|| (start as usize, &text[offset(start)..offset(end)])))
 }
 
@@ -249,12 +249,8 @@ fn zero_fill(text: &Text, args: Args) -> Result<Value> {
     let [width] = args.bind(["width"])?;
     let (sign, digits) = text.split_at(usize::from(text.starts_with(['+', '-'])));
     let mut filled = text.part(sign);
-    filled.push(&pad(
-        &text.part(digits),
-        Side::Start,
-        width.size_or(0)?.saturating_sub(sign.len()),
-        &"0".into(),
-    )?);
+    let width = width.size_or(0)?.saturating_sub(sign.len());
+    filled.push(&pad(&text.part(digits), Side::Start, width, &"0".into())?);
     Ok(filled.into())
 }
 

@@ -38,14 +38,14 @@ pub(crate) struct For {
     pub looks_ahead: bool,
 }
 
-pub(crate) struct Macro {
-    pub name: Name,
-    pub parameters: Vec<(Name, Option<Expr>)>,
-    pub body: Body,
+pub struct Macro {
+    pub(crate) name: Name,
+    pub(crate) parameters: Vec<(Name, Option<Expr>)>,
+    pub(crate) body: Body,
     /// A macro takes extra arguments only if its body names `varargs`, `kwargs` or `caller`.
-    pub takes_varargs: bool,
-    pub takes_kwargs: bool,
-    pub takes_caller: bool,
+    pub(crate) takes_varargs: bool,
+    pub(crate) takes_kwargs: bool,
+    pub(crate) takes_caller: bool,
 }
 
 pub(crate) enum Target {

@@ -9,6 +9,8 @@ use crate::literal::unescape;
 
 /// In Jinja2 `~` binds tighter than `+`, and `**` is applied from the left.
 const TIGHTEST_LEVEL: u8 = 3;
+/// The attributes of `loop` that depend on later items.
+const LOOK_AHEADS: [&str; 5] = ["last", "length", "revindex", "revindex0", "nextitem"];
 
 fn operator(token: &Token) -> Option<(Operator, u8)> {
     Some(match token {
@@ -55,20 +57,13 @@ impl Parser<'_> {
     }
 
     pub(super) fn or(&mut self) -> Result<Expr> {
-        self.joined("or", |parser| parser.joined("and", Self::not, Expr::And), Expr::Or)
+        let mut operands = self.separated(Token::Ident("or"), Self::and)?;
+        Ok(if operands.len() == 1 { operands.remove(0) } else { Expr::Or(operands) })
     }
 
-    fn joined(
-        &mut self,
-        word: &str,
-        item: fn(&mut Self) -> Result<Expr>,
-        join: fn(Vec<Expr>) -> Expr,
-    ) -> Result<Expr> {
-        let mut items = vec![item(self)?];
-        while self.eat_word(word) {
-            items.push(item(self)?);
-        }
-        Ok(if items.len() == 1 { items.remove(0) } else { join(items) })
+    fn and(&mut self) -> Result<Expr> {
+        let mut operands = self.separated(Token::Ident("and"), Self::not)?;
+        Ok(if operands.len() == 1 { operands.remove(0) } else { Expr::And(operands) })
     }
 
     fn not(&mut self) -> Result<Expr> {
@@ -133,10 +128,8 @@ impl Parser<'_> {
 
     pub(super) fn filter(&mut self) -> Result<Applied> {
         let name = self.name()?.into();
-        Ok(Applied {
-            name,
-            arguments: if self.eat(Token::ParenOpen) { self.arguments()? } else { Vec::new() },
-        })
+        let arguments = if self.eat(Token::ParenOpen) { self.arguments()? } else { Vec::new() };
+        Ok(Applied { name, arguments })
     }
 
     /// A test's one argument needs no parentheses.
@@ -145,10 +138,8 @@ impl Parser<'_> {
         let mut test = self.filter()?;
         let has_operand = match self.peek() {
             Some(Token::Ident(word)) => !matches!(*word, "else" | "or" | "and" | "if" | "is"),
-            Some(Token::Str(_) | Token::String(_) | Token::Int(_) | Token::Int128(_) | Token::Float(_)) => {
-                true
-            }
-            found => matches!(found, Some(Token::BracketOpen | Token::BraceOpen)),
+            Some(Token::Str(_) | Token::String(_) | Token::BracketOpen | Token::BraceOpen) => true,
+            found => matches!(found, Some(Token::Int(_) | Token::Int128(_) | Token::Float(_))),
         };
         if has_operand && !parenthesized {
             test.arguments.push(Argument::Positional(self.postfix()?));
@@ -174,9 +165,7 @@ impl Parser<'_> {
                     Expr::Item(Box::new(expr), Box::new(self.primary()?))
                 } else {
                     let name = self.name()?;
-                    let looks_ahead =
-                        matches!(name, "last" | "length" | "revindex" | "revindex0" | "nextitem");
-                    self.look_aheads += usize::from(looks_ahead);
+                    self.look_aheads += usize::from(LOOK_AHEADS.contains(&name));
                     Expr::Attribute(Box::new(expr), name.into())
                 }
             } else if self.eat(Token::BracketOpen) {

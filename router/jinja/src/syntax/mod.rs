@@ -7,24 +7,16 @@ mod statements;
 use std::mem::discriminant;
 use std::ops::Range;
 
-use ast::{Body, Name};
+use ast::Name;
 use minijinja::machinery::{Span, Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 
-use super::{Result, fail};
-use crate::Error;
+use crate::{Error, Result, Template, fail};
 
 /// Keeps the parser, and dropping the tree, within the stack.
 const MAX_DEPTH: usize = 100;
 
-pub(super) struct Parsed {
-    pub body: Body,
-    /// Every variable that is read, once for each place.
-    pub names: Vec<Name>,
-    pub literals: String,
-}
-
-pub(super) fn parse(source: &str) -> Result<Parsed> {
+pub(super) fn parse(source: &str) -> Result<Template> {
     let mut source = source.replace("\r\n", "\n").replace('\r', "\n");
     let lexing = |error: minijinja::Error| {
         let detail = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
@@ -37,7 +29,7 @@ pub(super) fn parse(source: &str) -> Result<Parsed> {
     let tokens = tokenize(&source, false, syntax).collect::<std::result::Result<_, _>>().map_err(lexing)?;
     let mut parser = Parser { source: &source, tokens, ..Parser::default() };
     let body = parser.body(&[])?;
-    Ok(Parsed { body, names: parser.names, literals: parser.literals })
+    Ok(Template { body, names: parser.names, literals: parser.literals })
 }
 
 /// The space that stops the lexer, if one does. In a tag Jinja2 takes any, such as a no-break space.
@@ -147,6 +139,16 @@ impl<'a> Parser<'a> {
             }
         }
         self.expect(end).map(|()| items)
+    }
+
+    /// One item or more, with `separator` between them.
+    fn separated<T>(&mut self, separator: Token, item: fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        let mut items = vec![item(self)?];
+        while self.sees(&separator) {
+            self.at += 1;
+            items.push(item(self)?);
+        }
+        Ok(items)
     }
 
     fn note_literal(&mut self, text: &str) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use minijinja::machinery::Token;
 
 use super::Parser;
-use super::ast::{Applied, Body, Expr, For, Kind, Macro, Name, Statement, Target};
+use super::ast::{Body, Expr, For, Kind, Macro, Name, Statement, Target};
 use crate::Result;
 
 impl Parser<'_> {
@@ -76,7 +76,7 @@ impl Parser<'_> {
                 Ok(Kind::Call(self.macro_body("caller".into(), parameters, "endcall")?, callee, arguments))
             }
             "filter" => {
-                let filters = self.filters()?;
+                let filters = self.separated(Token::Pipe, Self::filter)?;
                 Ok(Kind::Capture(None, filters, self.block_until("endfilter")?))
             }
             "generation" => Ok(Kind::With(Vec::new(), self.block_until("endgeneration")?)),
@@ -135,7 +135,8 @@ impl Parser<'_> {
         if self.eat(Token::Assign) {
             return Ok(Kind::Set(target, self.bare_tuple(Self::expression)?));
         }
-        let filters = if self.eat(Token::Pipe) { self.filters()? } else { Vec::new() };
+        let filters =
+            if self.eat(Token::Pipe) { self.separated(Token::Pipe, Self::filter)? } else { Vec::new() };
         Ok(Kind::Capture(Some(target), filters, self.block_until("endset")?))
     }
 
@@ -150,14 +151,6 @@ impl Parser<'_> {
             bindings.push((target, self.expression()?));
         }
         Ok(Kind::With(bindings, self.block_until("endwith")?))
-    }
-
-    fn filters(&mut self) -> Result<Vec<Applied>> {
-        let mut filters = vec![self.filter()?];
-        while self.eat(Token::Pipe) {
-            filters.push(self.filter()?);
-        }
-        Ok(filters)
     }
 
     fn parameters(&mut self) -> Result<Vec<(Name, Option<Expr>)>> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Held, Scope, Value};
 use crate::syntax::ast::For;
-use crate::{Result, fail};
+use crate::{Result, Text, fail};
 
 /// One pass of a loop.
 pub struct Loop {
@@ -54,8 +54,7 @@ impl Loop {
     pub fn changed(&self, values: Vec<Value>) -> Result<Value> {
         let seen = Value::from(Value::tuple(values)?.to_text()?);
         let before = self.shared.last_seen.replace(Some(seen.clone()));
-        Ok(Value::Bool(
-            before.as_ref().and_then(Value::as_text).map(|text| text.as_str()) != Some(seen.text()?),
-        ))
+        let before = before.as_ref().and_then(Value::as_text).map(Text::as_str);
+        Ok(Value::Bool(before != Some(seen.text()?)))
     }
 }

@@ -70,18 +70,13 @@ pub enum Object {
     Generator(Rc<Held<Vec<Value>>>, Cell<usize>),
     Namespace(RefCell<Dict>),
     Loop(Loop),
-    Macro(Closure),
+    /// Its definition, and the variables around that.
+    Macro(Arc<Macro>, Rc<Scope>),
     Function(&'static str),
     Method(Value, Name),
     Cycler(Rc<Held<Vec<Value>>>, Cell<usize>),
     /// The separator, and whether it has been called.
     Joiner(Value, Cell<bool>),
-}
-
-/// A macro, and the variables around its definition.
-pub struct Closure {
-    pub(crate) definition: Arc<Macro>,
-    pub scope: Rc<Scope>,
 }
 
 pub(crate) type Dict = IndexMap<Key, Value>;
@@ -176,8 +171,8 @@ impl Value {
     }
 
     pub fn dict(entries: impl IntoIterator<Item = (Value, Value)>) -> Result<Self> {
-        let dict =
-            entries.into_iter().map(|(key, value)| Ok((Key::new(key)?, value))).collect::<Result<Dict>>()?;
+        let entries = entries.into_iter().map(|(key, value)| Ok((Key::new(key)?, value)));
+        let dict = entries.collect::<Result<Dict>>()?;
         let nesting = nesting_around(dict.iter().flat_map(|(key, value)| [&key.0, value]))?;
         let bytes = dict.len() * 3 * size_of::<Value>();
         Ok(Self::Dict(Held::new(dict, bytes, nesting)))
@@ -193,7 +188,7 @@ impl Value {
             Object::Generator(items, _) | Object::Cycler(items, _) => items.nesting,
             Object::Loop(state) => state.items.nesting + 1,
             Object::Method(inner, _) | Object::Joiner(inner, _) => nesting_around([inner])?,
-            Object::Namespace(_) | Object::Macro(_) | Object::Function(_) => 0,
+            Object::Namespace(_) | Object::Macro(..) | Object::Function(_) => 0,
         };
         Ok(Self::Object(Held::new(object, size_of::<Object>(), nesting)))
     }
@@ -239,7 +234,7 @@ impl Value {
                 Object::Generator(..) => "generator",
                 Object::Namespace(_) => "Namespace",
                 Object::Loop(_) => "LoopContext",
-                Object::Macro(_) => "Macro",
+                Object::Macro(..) => "Macro",
                 Object::Function(_) => "function",
                 Object::Method(..) => "method",
                 Object::Cycler(..) => "Cycler",
@@ -389,18 +384,13 @@ impl From<usize> for Value {
 #[derive(Clone)]
 pub struct Key(pub Value);
 
-/// Looks a string key up without making a value of it.
-pub(crate) struct Named<'a>(pub &'a str);
-
 impl Key {
     pub fn new(value: Value) -> Result<Self> {
         match &value {
             Value::Seq(Sequence::List | Sequence::Keys | Sequence::Items, _) | Value::Dict(_) => {
                 value.unfit("is not hashable")
             }
-            Value::Str(text) => {
-                budget::spend(text.len() / budget::BYTES_PER_STEP).map(|()| Self(value.clone()))
-            }
+            Value::Str(text) => budget::spend(text.len() / budget::BYTES_PER_STEP).map(|()| Self(value)),
             _ => Ok(Self(value)),
         }
     }
@@ -426,14 +416,9 @@ impl PartialEq for Key {
 
 impl Eq for Key {}
 
-impl Hash for Named<'_> {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.hash(state);
-    }
-}
-
-impl Equivalent<Key> for Named<'_> {
+/// Looks a string key up without making a value of it.
+impl Equivalent<Key> for str {
     fn equivalent(&self, key: &Key) -> bool {
-        key.0.as_text().is_some_and(|text| text.as_str() == self.0)
+        key.0.as_text().is_some_and(|text| text.as_str() == self)
     }
 }

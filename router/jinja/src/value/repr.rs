@@ -51,9 +51,7 @@ impl Value {
                     write_entries(&entries.borrow(), out)?;
                     out.push_template(">");
                 }
-                Object::Macro(closure) => {
-                    out.push_template(&format!("<Macro '{}'>", closure.definition.name))
-                }
+                Object::Macro(definition, _) => out.push_template(&format!("<Macro '{}'>", definition.name)),
                 // Python would add an address.
                 _ => out.push_template(&format!("<{} object>", self.type_name())),
             },

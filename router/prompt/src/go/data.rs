@@ -1,6 +1,5 @@
 //! Builds the values of a Go template, with Ollama's field names.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use gotmpl::Value;
@@ -121,9 +120,7 @@ fn list(items: impl IntoIterator<Item = Value>) -> Value {
 }
 
 fn map<'a>(fields: impl IntoIterator<Item = (&'a str, Value)>) -> Value {
-    Value::Map(Arc::new(
-        fields.into_iter().map(|(name, value)| (name.into(), value)).collect::<BTreeMap<_, _>>(),
-    ))
+    Value::Map(Arc::new(fields.into_iter().map(|(name, value)| (name.into(), value)).collect()))
 }
 
 /// Has fields, and prints as `json`.

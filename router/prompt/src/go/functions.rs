@@ -134,13 +134,8 @@ fn format(name: &str, args: &[Value]) -> Result<Value> {
 }
 
 fn slice(args: &[Value]) -> Result<Value> {
-    let bound = |index: usize| {
-        let bound = args
-            .get(index)
-            .map(|arg| arg.as_int().ok_or_else(|| failure("a slice index must be an integer")));
-        bound.transpose()
-    };
-    let (start, end) = (bound(1)?, bound(2)?);
+    let integer = |arg: &Value| arg.as_int().ok_or_else(|| failure("a slice index must be an integer"));
+    let (start, end) = (args.get(1).map(integer).transpose()?, args.get(2).map(integer).transpose()?);
     match args.first() {
         Some(Value::String(encoded)) => {
             spend(encoded.len() / BYTES_PER_STEP)?;

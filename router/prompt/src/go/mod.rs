@@ -9,7 +9,7 @@ use std::collections::HashSet;
 use std::fmt;
 
 use gotmpl::TemplateError;
-use gotmpl::parse::{ListNode, Parser};
+use gotmpl::parse::Parser;
 use tengen_jinja::{Text, budget};
 
 use crate::Error;
@@ -36,8 +36,7 @@ impl Template {
         let mut fields = HashSet::new();
         let mut program = functions::install(gotmpl::Template::new(ROOT));
         let defines = defines.into_iter().map(|define| (define.name.to_string(), define.body));
-        for (name, mut body) in defines.chain([(ROOT.to_owned(), root)]).collect::<Vec<(String, ListNode)>>()
-        {
+        for (name, mut body) in defines.chain([(ROOT.to_owned(), root)]) {
             tree::instrument(&mut body, &mut fields);
             program = program.add_parse_tree(&name, body);
         }

@@ -92,19 +92,12 @@ pub(super) fn probe_capabilities(template: &mut Template, named_tokens: &Map<Str
     template.capabilities.shows_tools = offer.as_ref().is_some_and(|text| text.contains("probe_offered"));
     template.capabilities.shows_messages |= offer.as_ref().is_some_and(|text| text.contains(WORD));
 
-    let roles = [Role::System, Role::User, Role::Assistant, Role::User];
-    let chats = [0, 1].map(|first| {
-        render(
-            template,
-            Conversation::new(roles[first..].iter().map(|role| Message::new(*role, "a")).collect()),
-        )
-    });
-    let probes = chats.into_iter().chain([with_image, round_trip, offer]).flatten();
-    for text in probes {
-        template
-            .capabilities
-            .written
-            .extend(text.runs().map(|(run, origin)| origin.piece().map_or(run, |_| "\0")));
+    let messages =
+        [Role::System, Role::User, Role::Assistant, Role::User].map(|role| Message::new(role, "a"));
+    let chats = [0, 1].map(|first| render(template, Conversation::new(messages[first..].to_vec())));
+    for text in chats.into_iter().chain([with_image, round_trip, offer]).flatten() {
+        let own_text = text.runs().map(|(run, origin)| origin.piece().map_or(run, |_| "\0"));
+        template.capabilities.written.extend(own_text);
     }
 }
 

@@ -51,9 +51,8 @@ fn message(turn: &Turn, capabilities: &TemplateCapabilities, image_marker: &str)
     fields.push(("content".into(), content(turn, capabilities.content, image_marker)?));
     if let Some(reasoning) = &turn.reasoning {
         let reasoning = Value::from(reasoning.clone());
-        fields.extend(
-            ["reasoning_content", "thinking", "reasoning"].map(|name| (name.into(), reasoning.clone())),
-        );
+        let names = ["reasoning_content", "thinking", "reasoning"];
+        fields.extend(names.map(|name| (name.into(), reasoning.clone())));
     }
     if !turn.calls.is_empty() {
         let calls = turn.calls.iter().map(|(call, origin)| tool_call(call, *origin, capabilities));
@@ -70,13 +69,11 @@ fn message(turn: &Turn, capabilities: &TemplateCapabilities, image_marker: &str)
 }
 
 fn content(turn: &Turn, style: ContentStyle, image_marker: &str) -> Result<Value, Error> {
+    let is_chat_turn = matches!(turn.role, Role::User | Role::Assistant);
     let as_list = match style {
         ContentStyle::String => false,
         ContentStyle::Parts => true,
-        ContentStyle::Both => {
-            turn.images().next().is_some()
-                || (turn.listed && matches!(turn.role, Role::User | Role::Assistant))
-        }
+        ContentStyle::Both => turn.images().next().is_some() || (turn.listed && is_chat_turn),
     };
     if !as_list {
         return Ok(turn.flattened(image_marker).into());

@@ -32,10 +32,8 @@ impl AddedTokens {
         }
         tokens.retain(|(_, token)| !token.content.is_empty());
         let patterns = tokens.iter().map(|(_, token)| &token.content);
-        Ok(Self {
-            finder: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(patterns)?,
-            tokens,
-        })
+        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(patterns)?;
+        Ok(Self { finder, tokens })
     }
 
     /// `allowed` gets a token and the bytes of the original text that spell it.
@@ -71,8 +69,8 @@ impl AddedTokens {
                 pieces.push((slice(taken..start)?, None));
             }
             if start < end {
-                pieces
-                    .push((slice(start..end)?, Some(vec![Token::new(*id, String::new(), (0, end - start))])));
+                let token = Token::new(*id, String::new(), (0, end - start));
+                pieces.push((slice(start..end)?, Some(vec![token])));
             }
             taken = end;
         }

@@ -54,14 +54,14 @@ impl Encoder {
 
     /// Like `encode`, but may skip the start of a huge text, well before its last `count` tokens.
     pub fn encode_tail(&self, text: Text, count: usize, controls: &Controls) -> Result<Prompt, Error> {
+        if text.len() <= HUGE_BYTES {
+            return self.encode(text, controls);
+        }
         let (mut start, mut tokens) = (text.len(), 0);
-        while text.len() > HUGE_BYTES && start > 0 && tokens <= count.saturating_mul(2) {
+        while start > 0 && tokens <= count.saturating_mul(2) {
             let end = start;
             start = text.floor_char_boundary(end.saturating_sub(WINDOW_BYTES));
             tokens += self.count(&text[start..end])?;
-        }
-        if text.len() <= HUGE_BYTES {
-            return self.encode(text, controls);
         }
         let tail = self.encode(text.slice(start..text.len()), controls)?;
         let offsets = tail.offsets.iter().map(|bytes| bytes.start + start..bytes.end + start).collect();
@@ -150,10 +150,8 @@ impl Encoder {
             let character = &spelling[at..at + c.len_utf8()];
             let mut ids: Vec<u32> = model.tokenize(character)?.iter().map(|token| token.id).collect();
             if ids.iter().any(|&id| controls.spelling(id) == Some(character)) {
-                ids = character
-                    .bytes()
-                    .filter_map(|byte| model.token_to_id(&format!("<0x{byte:02X}>")))
-                    .collect();
+                let byte_token = |byte| model.token_to_id(&format!("<0x{byte:02X}>"));
+                ids = character.bytes().filter_map(byte_token).collect();
             }
             let offsets = (start + at, start + at + character.len());
             tokens.extend(ids.into_iter().map(|id| Token::new(id, String::new(), offsets)));
