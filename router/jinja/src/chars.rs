@@ -45,7 +45,7 @@ pub(crate) fn is_decimal(c: char) -> bool {
     if c.is_ascii() { c.is_ascii_digit() } else { is_in(&DECIMAL, c) }
 }
 
-/// Decimals, and raised, lowered and circled digits.
+/// Decimals, and superscript, subscript and circled digits.
 pub(crate) fn is_digit(c: char) -> bool {
     is_decimal(c) || matches!(c, '²' | '³' | '¹' | '⁰' | '⁴'..='⁹' | '₀'..='₉' | '①'..='⑨')
 }

@@ -6,7 +6,7 @@ use jiff::civil::DateTime;
 
 use crate::args::Args;
 use crate::python::strftime::strftime;
-use crate::value::{Dict, Key, Object, Sequence};
+use crate::value::{Dict, Key, Object, SeqKind};
 use crate::{Error, Result, Value, budget, fail};
 
 pub(super) const NAMES: [&str; 7] =
@@ -62,5 +62,5 @@ fn range(args: Args) -> Result<Value> {
     if count > MAX_RANGE {
         return Err(Error::Runaway(format!("it asks for a range of more than {MAX_RANGE} numbers")));
     }
-    Value::sequence(Sequence::Range, (0..count).map(|n| Value::Int(start + n * step)).collect())
+    Value::sequence(SeqKind::Range, (0..count).map(|n| Value::Int(start + n * step)).collect())
 }

@@ -58,7 +58,7 @@ impl Template {
         self.names.iter().any(|read| &**read == name)
     }
 
-    /// Its text and its strings, apart from each other.
+    /// Its plain text and its string literals, each followed by a NUL.
     pub fn literals(&self) -> &str {
         &self.literals
     }

@@ -6,8 +6,8 @@ use std::ops::{Deref, Range};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
     Template,
-    /// The template, standing in for an input that is not text. A loop over a dict whose `type` has this origin
-    /// gives it to all that the template writes for that dict.
+    /// What the template writes in place of an input that is not text. When a loop's item is a dict whose `type`
+    /// has this origin, all the template's text in that iteration gets it too.
     Placeholder(u32),
     /// The client, in text that the caller puts fewer limits on.
     Trusted(u32),
@@ -15,7 +15,7 @@ pub enum Origin {
 }
 
 impl Origin {
-    /// The piece for what a template is free to leave out, such as a name.
+    /// The piece number for input that a template is free to leave out, such as a name.
     pub const OPTIONAL: u32 = u32::MAX;
     pub const CLIENT: Self = Self::Client(Self::OPTIONAL);
 
@@ -105,7 +105,7 @@ impl Text {
         slice
     }
 
-    /// The marked copy of `part`, which must be borrowed from this text.
+    /// Copies `part` with its origins. It must be a substring borrowed from this text.
     pub fn part(&self, part: &str) -> Text {
         let start = part.as_ptr().addr() - self.string.as_ptr().addr();
         self.slice(start..start + part.len())
@@ -125,7 +125,7 @@ impl Text {
         self.spans_in(offset..offset + 1).first().map_or(Origin::Template, |span| span.origin)
     }
 
-    /// The origin for something made of the whole text: a client's, if any of it is.
+    /// The first client origin in it, or else `Template`. For values that are derived from the whole text.
     pub fn first_author(&self) -> Origin {
         let mut origins = self.spans.iter().map(|span| span.origin);
         origins.find(|origin| origin.piece().is_some()).unwrap_or(Origin::Template)
@@ -155,7 +155,7 @@ impl Text {
     }
 
     /// Rewrites each character, by appending what replaces it.
-    pub fn map_chars(&self, mut rewrite: impl FnMut(char, &mut String)) -> Text {
+    pub(crate) fn map_chars(&self, mut rewrite: impl FnMut(char, &mut String)) -> Text {
         self.map_runs(|run| {
             let mut out = String::with_capacity(run.len());
             run.chars().for_each(|c| rewrite(c, &mut out));

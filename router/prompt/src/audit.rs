@@ -15,7 +15,7 @@ pub(crate) fn missing_pieces(annotated: &Annotated, rendered: &Text) -> Vec<u32>
 }
 
 /// The same turns with a plain word for the text of these pieces. If the template shows that, it did not drop
-/// the message but used its text up, as some do with a lone `/no_think` or `<think>` block.
+/// the message but stripped all its text, as some do with a lone `/no_think` or `<think>` block.
 pub(crate) fn with_plain_text<'a>(turns: &[Turn<'a>], pieces: &[u32]) -> Vec<Turn<'a>> {
     let mut turns = turns.to_vec();
     for part in turns.iter_mut().flat_map(|turn| &mut turn.parts) {
@@ -30,7 +30,8 @@ pub(crate) fn with_plain_text<'a>(turns: &[Turn<'a>], pieces: &[u32]) -> Vec<Tur
     turns
 }
 
-/// Many templates write either an assistant's calls or its text, and their models were trained that way.
+/// Whether leaving it out is an error. It is not for a message with tool calls:
+/// many templates write either an assistant's calls or its text, and their models were trained that way.
 pub(crate) fn is_essential(piece: &Piece) -> bool {
     piece.message.tool_calls.is_empty()
 }
@@ -71,7 +72,7 @@ pub(crate) fn place_images(
         let image = sent.iter().rfind(|image| !distinct.contains(image));
         return Err(lost_image(image.copied().unwrap_or_default(), conversation));
     }
-    // A template that only counts the images is taken to keep their order, as transformers takes all to.
+    // A template that only counts the images is assumed to keep their order, as in transformers.
     let order = if distinct.len() == sent.len() { named } else { sent };
     Ok(markers.into_iter().zip(order.into_iter().map(|image| image as usize)).collect())
 }

@@ -1,4 +1,4 @@
-//! Merges neighbours and places system text.
+//! Merges adjacent messages and places system text.
 
 use crate::turns::{Part, Turn};
 use crate::{LayoutPolicy, MergeMessages, Role, SystemPlacement};
@@ -9,7 +9,7 @@ const SEPARATOR: &str = "\n\n";
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Layout {
     merge: bool,
-    /// `Auto` here is `InPlace`.
+    /// `Auto` acts as `InPlace`.
     system: SystemPlacement,
     /// For templates that read only the first text chunk of a message.
     join_chunks: bool,
@@ -86,7 +86,7 @@ fn prepend_to_last_user<'a>(turns: &mut Vec<Turn<'a>>, system: Turn<'a>) {
 }
 
 fn join<'a>(turn: &mut Turn<'a>, next: Turn<'a>) {
-    // A message that only calls tools has no text to set apart.
+    // A message that only calls tools has no text, and so needs no separator.
     let only_calls = |turn: &Turn| {
         !turn.calls.is_empty() && matches!(&turn.parts[..], [Part::Text(text)] if text.is_empty())
     };

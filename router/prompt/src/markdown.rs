@@ -82,7 +82,7 @@ fn shorthands(text: &str, paragraph: Range<usize>) -> Vec<Range<usize>> {
             }
             b'!' if bytes[at..].starts_with(OPENING.as_bytes()) => {
                 let start = at + OPENING.len();
-                match address_length(&text[start..paragraph.end]) {
+                match url_length(&text[start..paragraph.end]) {
                     Some(length) => {
                         found.push(at..start + length + 1);
                         start + length + 1
@@ -96,7 +96,7 @@ fn shorthands(text: &str, paragraph: Range<usize>) -> Vec<Range<usize>> {
     found
 }
 
-/// Where the runs of each length start.
+/// Where the runs of backticks start, by their length.
 fn backtick_runs(bytes: &[u8], mut at: usize) -> HashMap<usize, Vec<usize>> {
     let mut runs: HashMap<usize, Vec<usize>> = HashMap::new();
     while at < bytes.len() {
@@ -113,8 +113,8 @@ fn run_length(bytes: &[u8]) -> usize {
     bytes.iter().take_while(|&&byte| byte == b'`').count()
 }
 
-/// The length of the web address or data URL that `rest` starts with, if the closing parenthesis follows it.
-fn address_length(rest: &str) -> Option<usize> {
+/// The length of the HTTP or data URL that `rest` starts with, if the closing parenthesis follows it.
+fn url_length(rest: &str) -> Option<usize> {
     let has = |scheme: &str| rest.get(..scheme.len()).is_some_and(|start| start.eq_ignore_ascii_case(scheme));
     if !["http://", "https://", "data:"].into_iter().any(has) {
         return None;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use crate::{Error, Message, Prompt, Role};
 
-/// Guesses by size nearly always settle within this many tries. After that, halving bounds the rest.
+/// Interpolating by size nearly always ends the search within this many tries. After that it bisects.
 const GUESSES: usize = 6;
 /// A rough cost of the markers around a message, in bytes of text.
 const MESSAGE_OVERHEAD: usize = 24;
@@ -24,7 +24,8 @@ pub(crate) fn fit(
     for (index, message) in messages.iter().enumerate().rev() {
         sizes[index] = sizes[index + 1] + size(message);
     }
-    // Each end is an index into `starts`, and the tokens last seen there. The short end begins past the last turn.
+    // The bounds of the search, each an index into `starts` with its token count: `long` is too long, and
+    // `short` fits. `short` begins past the last turn.
     let (mut long, mut short) = ((0, whole), (starts.len(), 0));
     let size_at = |turn: usize| starts.get(turn).map_or(0, |&start| sizes[start]) as f64;
     for tries in 0.. {
@@ -53,7 +54,7 @@ pub(crate) fn fit(
     outcome
 }
 
-/// Where a conversation may begin: at 0, or at a user message that does not part a tool result from its call.
+/// Where a conversation may begin: at 0, or at a user message that does not separate a tool result from its call.
 fn turn_starts(messages: &[Message]) -> Vec<usize> {
     let mut starts = vec![0];
     let mut calls: HashMap<&str, usize> = HashMap::new();

@@ -59,13 +59,13 @@ impl<'a> Annotated<'a> {
     }
 
     fn add(&mut self, message: &'a Message, mut next_image: u32) {
-        let author = if message.role == Role::Assistant { Origin::Trusted } else { Origin::Client };
+        let origin = if message.role == Role::Assistant { Origin::Trusted } else { Origin::Client };
         let mut track = |kind, text: &str| {
             if text.trim().is_empty() {
-                return author(Origin::OPTIONAL);
+                return origin(Origin::OPTIONAL);
             }
             self.pieces.push(Piece { message, kind });
-            author(self.pieces.len() as u32 - 1)
+            origin(self.pieces.len() as u32 - 1)
         };
         let parts = match &message.content {
             Content::Text(text) => vec![Part::Text(Text::new(text, track(PieceKind::Content, text)))],
@@ -86,7 +86,7 @@ impl<'a> Annotated<'a> {
             parts,
             listed: matches!(message.content, Content::Chunks(_)),
             name: message.name.as_deref(),
-            reasoning: message.reasoning.as_deref().map(|text| Text::new(text, author(Origin::OPTIONAL))),
+            reasoning: message.reasoning.as_deref().map(|text| Text::new(text, origin(Origin::OPTIONAL))),
             calls,
             tool_call_id: message.tool_call_id.as_deref(),
             extra: vec![&message.extra],

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::{Kept, Run};
+use super::{Cyclic, Evaluator};
 use crate::args::Args;
 use crate::filters::{self, predicates};
 use crate::python::{access, methods, operators};
@@ -11,7 +11,7 @@ use crate::text::Text;
 use crate::value::{Object, Scope};
 use crate::{Result, Value, budget, globals};
 
-impl Run {
+impl Evaluator {
     /// Each case that needs locals has a function of its own, which keeps this frame small for recursive macros.
     pub(super) fn evaluate(&mut self, expr: &Expr, scope: &Rc<Scope>) -> Result<Value> {
         budget::spend(1)?;
@@ -20,10 +20,10 @@ impl Run {
             Expr::Bool(flag) => Ok(Value::Bool(*flag)),
             Expr::Int(number) => Ok(Value::Int(*number)),
             Expr::Float(number) => Ok(Value::Float(*number)),
-            Expr::Str(text) => Ok(Text::new(text, self.author).into()),
+            Expr::Str(text) => Ok(Text::new(text, self.origin).into()),
             Expr::Name(name) => look_up(name, scope),
-            Expr::List(items) => self.each(items, scope).and_then(Value::list),
-            Expr::Tuple(items) => self.each(items, scope).and_then(Value::tuple),
+            Expr::List(items) => self.evaluate_all(items, scope).and_then(Value::list),
+            Expr::Tuple(items) => self.evaluate_all(items, scope).and_then(Value::tuple),
             Expr::Dict(entries) => self.dict(entries, scope),
             Expr::Attribute(subject, name) => {
                 self.evaluate(subject, scope).and_then(|subject| access::attribute(&subject, name))
@@ -38,8 +38,8 @@ impl Run {
             Expr::Positive(operand) => self.evaluate(operand, scope).and_then(|value| signed(&value, 1)),
             Expr::Arithmetic(first, rest) => self.arithmetic(first, rest, scope),
             Expr::Compare(first, rest) => self.compare(first, rest, scope).map(Value::Bool),
-            Expr::And(operands) => self.first_that_is(false, operands, scope),
-            Expr::Or(operands) => self.first_that_is(true, operands, scope),
+            Expr::And(operands) => self.short_circuit(false, operands, scope),
+            Expr::Or(operands) => self.short_circuit(true, operands, scope),
             Expr::Conditional { condition, then, otherwise } => {
                 let chosen =
                     if self.evaluate(condition, scope)?.is_true() { Some(then) } else { otherwise.as_ref() };
@@ -48,7 +48,7 @@ impl Run {
         }
     }
 
-    fn each(&mut self, items: &[Expr], scope: &Rc<Scope>) -> Result<Vec<Value>> {
+    fn evaluate_all(&mut self, items: &[Expr], scope: &Rc<Scope>) -> Result<Vec<Value>> {
         items.iter().map(|item| self.evaluate(item, scope)).collect()
     }
 
@@ -99,7 +99,7 @@ impl Run {
     }
 
     /// The first operand whose truth is `wanted`, or else the last.
-    fn first_that_is(&mut self, wanted: bool, operands: &[Expr], scope: &Rc<Scope>) -> Result<Value> {
+    fn short_circuit(&mut self, wanted: bool, operands: &[Expr], scope: &Rc<Scope>) -> Result<Value> {
         let mut value = Value::None;
         for operand in operands {
             value = self.evaluate(operand, scope)?;
@@ -128,7 +128,7 @@ impl Run {
                             args.named.push((name.0.text()?.as_str().into(), value.clone()));
                         }
                     }
-                    other => return other.unfit("is not a mapping"),
+                    other => return other.type_error("is not a mapping"),
                 },
             }
         }
@@ -147,7 +147,7 @@ impl Run {
             Some(Object::Function(name)) => {
                 let value = globals::call(name, args, self.now)?;
                 if let Some(Object::Namespace(_)) = value.as_object() {
-                    self.keep(Kept::Namespace(value.clone()));
+                    self.track(Cyclic::Namespace(value.clone()));
                 }
                 Ok(value)
             }
@@ -155,7 +155,7 @@ impl Run {
             Some(Object::Joiner(separator, used)) => {
                 Ok(if used.replace(true) { separator.clone() } else { "".into() })
             }
-            _ => callee.unfit("is not callable"),
+            _ => callee.type_error("is not callable"),
         }
     }
 }

@@ -4,15 +4,15 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{Flow, Kept, Run, assign};
+use super::{Cyclic, Evaluator, Flow, assign};
 use crate::args::Args;
 use crate::syntax::ast::{For, Name};
 use crate::text::Origin;
 use crate::value::{Loop, LoopState, Object, Scope};
 use crate::{Result, Value, budget, fail};
 
-impl Run {
-    pub(super) fn repeat(
+impl Evaluator {
+    pub(super) fn run_loop(
         &mut self,
         tag: &Arc<For>,
         items: &Value,
@@ -20,11 +20,11 @@ impl Run {
         depth: usize,
     ) -> Result<Flow> {
         let mut items = items.items()?;
-        // Otherwise the condition runs between passes, and sees what they did to a namespace.
+        // Filter up front only if needed: a condition run between iterations sees their namespace changes.
         if tag.looks_ahead && tag.condition.is_some() {
             let mut kept = Vec::new();
             for item in items.iter() {
-                if self.admits(tag, item, scope)? {
+                if self.meets_condition(tag, item, scope)? {
                     kept.push(item.clone());
                 }
             }
@@ -32,34 +32,34 @@ impl Run {
         }
         let recursion = tag.recursive.then(|| (tag.clone(), scope.clone()));
         if tag.recursive {
-            self.keep(Kept::Scope(scope.clone()));
+            self.track(Cyclic::Scope(scope.clone()));
         }
         let shared = Rc::new(LoopState { depth, last_seen: RefCell::default(), recursion });
-        let (loop_name, outer_author) = (Name::from("loop"), self.author);
+        let (loop_name, outer_origin) = (Name::from("loop"), self.origin);
         let (mut index, mut previous, mut completed) = (0, None, false);
         for (position, item) in items.iter().enumerate() {
             budget::spend(2)?;
-            if !tag.looks_ahead && !self.admits(tag, item, scope)? {
+            if !tag.looks_ahead && !self.meets_condition(tag, item, scope)? {
                 continue;
             }
-            let pass = scope.child();
-            assign(&tag.target, item.clone(), &pass)?;
+            let inner = scope.child();
+            assign(&tag.target, item.clone(), &inner)?;
             let state = Loop { items: items.clone(), index, previous, shared: shared.clone() };
-            pass.set(&loop_name, Value::object(Object::Loop(state))?);
+            inner.set(&loop_name, Value::object(Object::Loop(state))?);
             (index, previous) = (index + 1, Some(position));
-            self.author = placeholder_of(item).unwrap_or(outer_author);
-            let flow = self.block(&tag.body, &pass)?;
-            self.author = outer_author;
+            self.origin = placeholder_of(item).unwrap_or(outer_origin);
+            let flow = self.block(&tag.body, &inner)?;
+            self.origin = outer_origin;
             completed |= flow == Flow::Next;
             if flow == Flow::Break {
                 break;
             }
         }
-        // Jinja2 also runs `else` if every pass ended in `break` or `continue`.
+        // Jinja2 also runs `else` if every iteration ended in `break` or `continue`.
         if completed { Ok(Flow::Next) } else { self.block(&tag.otherwise, &scope.child()) }
     }
 
-    fn admits(&mut self, tag: &For, item: &Value, scope: &Rc<Scope>) -> Result<bool> {
+    fn meets_condition(&mut self, tag: &For, item: &Value, scope: &Rc<Scope>) -> Result<bool> {
         let Some(condition) = &tag.condition else { return Ok(true) };
         let inner = scope.child();
         assign(&tag.target, item.clone(), &inner)?;
@@ -72,7 +72,7 @@ impl Run {
             return fail("only a loop marked `recursive` can be called");
         };
         let items = args.one("iterable")?;
-        Ok(self.capture(|run| run.repeat(tag, &items, scope, state.shared.depth + 1))?.0)
+        Ok(self.capture(|this| this.run_loop(tag, &items, scope, state.shared.depth + 1))?.0)
     }
 }
 

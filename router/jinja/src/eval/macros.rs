@@ -3,15 +3,15 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{Kept, Run};
+use super::{Cyclic, Evaluator};
 use crate::args::Args;
 use crate::syntax::ast::{Arguments, Expr, Macro, Name};
 use crate::value::{Object, Scope};
 use crate::{Result, Value, fail};
 
-impl Run {
-    pub(super) fn close_over(&mut self, definition: &Arc<Macro>, scope: &Rc<Scope>) -> Result<Value> {
-        self.keep(Kept::Scope(scope.clone()));
+impl Evaluator {
+    pub(super) fn define_macro(&mut self, definition: &Arc<Macro>, scope: &Rc<Scope>) -> Result<Value> {
+        self.track(Cyclic::Scope(scope.clone()));
         Value::object(Object::Macro(definition.clone(), scope.clone()))
     }
 
@@ -23,7 +23,7 @@ impl Run {
         scope: &Rc<Scope>,
     ) -> Result<()> {
         let (callee, mut args) = (self.evaluate(callee, scope)?, self.arguments(arguments, scope)?);
-        args.named.push((caller.name.clone(), self.close_over(caller, scope)?));
+        args.named.push((caller.name.clone(), self.define_macro(caller, scope)?));
         let value = self.call(&callee, args)?;
         self.print(&value)
     }
@@ -32,7 +32,7 @@ impl Run {
         let scope = outer.child();
         self.bind(definition, args, &scope)?;
         let line = self.line;
-        let (output, _) = self.capture(|run| run.block(&definition.body, &scope))?;
+        let (output, _) = self.capture(|this| this.block(&definition.body, &scope))?;
         self.line = line;
         Ok(output)
     }

@@ -15,35 +15,36 @@ use crate::{Error, Result, Value, Variables, budget, fail, filters};
 
 pub(super) fn run(body: &[Statement], variables: Variables, now: DateTime) -> Result<Text> {
     let scope = Scope::root(variables);
-    let mut run = Run { output: Text::default(), author: Origin::Template, line: 1, now, kept: Vec::new() };
-    match run.block(body, &scope).and_then(|_| budget::spend(0)) {
-        Ok(()) => Ok(std::mem::take(&mut run.output)),
-        Err(Error::Failed(reason)) => fail(format!("{reason} (line {})", run.line)),
+    let mut state =
+        Evaluator { output: Text::default(), origin: Origin::Template, line: 1, now, cyclic: Vec::new() };
+    match state.block(body, &scope).and_then(|_| budget::spend(0)) {
+        Ok(()) => Ok(std::mem::take(&mut state.output)),
+        Err(Error::Failed(reason)) => fail(format!("{reason} (line {})", state.line)),
         Err(error) => Err(error),
     }
 }
 
-struct Run {
+struct Evaluator {
     output: Text,
     /// The origin of the template's own text. In a loop it may be the item's [`Origin::Placeholder`].
-    author: Origin,
+    origin: Origin,
     line: u16,
     now: DateTime,
-    kept: Vec<Kept>,
+    cyclic: Vec<Cyclic>,
 }
 
-/// What can come to hold itself. The run empties each at its end, so that no cycle leaks.
-enum Kept {
+/// What can be part of a reference cycle. The evaluator empties each when dropped, so that none leaks.
+enum Cyclic {
     Namespace(Value),
     Scope(Rc<Scope>),
 }
 
-impl Drop for Run {
+impl Drop for Evaluator {
     fn drop(&mut self) {
-        for kept in &self.kept {
-            match kept {
-                Kept::Scope(scope) => scope.clear(),
-                Kept::Namespace(namespace) => {
+        for cyclic in &self.cyclic {
+            match cyclic {
+                Cyclic::Scope(scope) => scope.clear(),
+                Cyclic::Namespace(namespace) => {
                     if let Some(Object::Namespace(entries)) = namespace.as_object() {
                         entries.take();
                     }
@@ -60,7 +61,7 @@ enum Flow {
     Continue,
 }
 
-impl Run {
+impl Evaluator {
     fn block(&mut self, body: &[Statement], scope: &Rc<Scope>) -> Result<Flow> {
         for statement in body {
             self.line = statement.line;
@@ -77,7 +78,7 @@ impl Run {
         match kind {
             Kind::Text(text) => {
                 budget::hold(text.len());
-                self.output.push_from(text, self.author);
+                self.output.push_from(text, self.origin);
             }
             Kind::Print(expr) => {
                 let value = self.evaluate(expr, scope)?;
@@ -93,14 +94,14 @@ impl Run {
             }
             Kind::For(tag) => {
                 let items = self.evaluate(&tag.items, scope)?;
-                return self.repeat(tag, &items, scope, 0);
+                return self.run_loop(tag, &items, scope, 0);
             }
             Kind::Set(target, expr) => assign(target, self.evaluate(expr, scope)?, scope)?,
             Kind::Capture(target, filters, body) => {
                 return self.capture_block(target.as_ref(), filters, body, scope);
             }
             Kind::With(bindings, body) => return self.with(bindings, body, scope),
-            Kind::Macro(definition) => scope.set(&definition.name, self.close_over(definition, scope)?),
+            Kind::Macro(definition) => scope.set(&definition.name, self.define_macro(definition, scope)?),
             Kind::Call(caller, callee, arguments) => self.call_block(caller, callee, arguments, scope)?,
             Kind::Break => return Ok(Flow::Break),
             Kind::Continue => return Ok(Flow::Continue),
@@ -131,7 +132,7 @@ impl Run {
         body: &[Statement],
         scope: &Rc<Scope>,
     ) -> Result<Flow> {
-        let (mut value, flow) = self.capture(|run| run.block(body, &scope.child()))?;
+        let (mut value, flow) = self.capture(|this| this.block(body, &scope.child()))?;
         if flow == Flow::Next {
             for filter in applied {
                 value = filters::apply(&filter.name, &value, self.arguments(&filter.arguments, scope)?)?;
@@ -152,9 +153,9 @@ impl Run {
         self.block(body, &inner)
     }
 
-    fn keep(&mut self, kept: Kept) {
+    fn track(&mut self, cyclic: Cyclic) {
         budget::hold(256);
-        self.kept.push(kept);
+        self.cyclic.push(cyclic);
     }
 }
 

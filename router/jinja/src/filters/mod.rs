@@ -11,7 +11,7 @@ use crate::args::Args;
 use crate::python::markup::escape;
 use crate::python::strings::{Side, strip};
 use crate::python::{access, json, percent};
-use crate::value::Sequence;
+use crate::value::SeqKind;
 use crate::{Result, Value, budget, chars, fail};
 
 type Filter = fn(&Value, Args) -> Result<Value>;
@@ -45,11 +45,11 @@ fn find(name: &str) -> Option<Filter> {
         "items" => sequences::items,
         "join" => sequences::join,
         "last" => sequences::last,
-        "list" => |value, _| Ok(Value::Seq(Sequence::List, value.items()?)),
+        "list" => |value, _| Ok(Value::Seq(SeqKind::List, value.items()?)),
         "lower" => |value, _| Ok(value.like(chars::lower(&value.to_text()?))),
         "map" => sequences::map,
-        "max" => |value, args| sequences::extreme(value, args, std::cmp::Ordering::Greater),
-        "min" => |value, args| sequences::extreme(value, args, std::cmp::Ordering::Less),
+        "max" => |value, args| sequences::min_or_max(value, args, std::cmp::Ordering::Greater),
+        "min" => |value, args| sequences::min_or_max(value, args, std::cmp::Ordering::Less),
         "pprint" => |value, _| wrap::pretty(value).map(Value::from),
         "random" => sequences::random,
         "reject" => |value, args| sequences::select(value, None, args, false),
@@ -85,7 +85,7 @@ fn find(name: &str) -> Option<Filter> {
 
 fn attribute(value: &Value, args: Args) -> Result<Value> {
     if value.is_undefined() {
-        return value.unfit("");
+        return value.type_error("");
     }
     let name = args.one("name")?.text()?.as_str().into();
     Ok(access::own_attribute(value, &name)?.unwrap_or_else(Value::undefined))
@@ -93,8 +93,8 @@ fn attribute(value: &Value, args: Args) -> Result<Value> {
 
 fn default(value: &Value, args: Args) -> Result<Value> {
     let [fallback, if_false] = args.bind(["default_value", "boolean"])?;
-    let lacking = value.is_undefined() || (if_false.flag(false) && !value.is_true());
-    Ok(if lacking { fallback.or("".into()) } else { value.clone() })
+    let is_missing = value.is_undefined() || (if_false.flag(false) && !value.is_true());
+    Ok(if is_missing { fallback.or("".into()) } else { value.clone() })
 }
 
 /// transformers lacks it, but some published templates count on a server that has it.

@@ -11,10 +11,10 @@ pub(super) fn abs(value: &Value, _: Args) -> Result<Value> {
     }
 }
 
-/// Python's `float()`, which fails only for an undefined value here.
+/// Python's `float()`, with `None` for what is not a number. Only an undefined value is an error.
 fn to_float(value: &Value) -> Result<Option<f64>> {
     if value.is_undefined() {
-        return value.unfit("");
+        return value.type_error("");
     }
     Ok(value.as_text().map_or(value.as_float(), |text| parse_float(text)))
 }
@@ -56,7 +56,7 @@ pub(super) fn round(value: &Value, args: Args) -> Result<Value> {
 
 pub(super) fn file_size(value: &Value, args: Args) -> Result<Value> {
     let [binary] = args.bind(["binary"])?;
-    let Some(bytes) = to_float(value)? else { return value.unfit("is not a number") };
+    let Some(bytes) = to_float(value)? else { return value.type_error("is not a number") };
     let (base, prefixes, unit) =
         if binary.flag(false) { (1024f64, "KMGTPEZY", "iB") } else { (1000.0, "kMGTPEZY", "B") };
     let power = (1..8).find(|power| bytes < base.powi(power + 1)).unwrap_or(8);

@@ -32,9 +32,9 @@ fn find(name: &str) -> Option<Predicate> {
         "callable" => |value, _| Ok(is_callable(value)),
         "lower" => |value, _| Ok(chars::is_lower(&value.to_text()?)),
         "upper" => |value, _| Ok(chars::is_upper(&value.to_text()?)),
-        "odd" => |value, _| leaves(value, &Value::Int(2), 1),
-        "even" => |value, _| leaves(value, &Value::Int(2), 0),
-        "divisibleby" => |value, args| leaves(value, &args.one("num")?, 0),
+        "odd" => |value, _| has_remainder(value, &Value::Int(2), 1),
+        "even" => |value, _| has_remainder(value, &Value::Int(2), 0),
+        "divisibleby" => |value, args| has_remainder(value, &args.one("num")?, 0),
         "sameas" => |value, args| Ok(value.is(&args.one("other")?)),
         "filter" => |value, _| Ok(value.as_text().is_some_and(|name| super::find(name).is_some())),
         "test" => |value, _| Ok(value.as_text().is_some_and(|name| find(name).is_some())),
@@ -58,11 +58,11 @@ fn is_sequence(value: &Value) -> bool {
 }
 
 fn is_callable(value: &Value) -> bool {
-    let inert =
+    let is_data =
         |object: &Object| matches!(object, Object::Generator(..) | Object::Namespace(_) | Object::Cycler(..));
-    value.is_undefined() || value.as_object().is_some_and(|object| !inert(object))
+    value.is_undefined() || value.as_object().is_some_and(|object| !is_data(object))
 }
 
-fn leaves(value: &Value, divisor: &Value, remainder: i128) -> Result<bool> {
+fn has_remainder(value: &Value, divisor: &Value, remainder: i128) -> Result<bool> {
     equal(&arithmetic(Operator::Modulo, value, divisor)?, &Value::Int(remainder))
 }

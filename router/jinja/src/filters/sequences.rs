@@ -12,7 +12,7 @@ use crate::python::operators::arithmetic;
 use crate::python::{access, strings};
 use crate::syntax::ast::Operator;
 use crate::value::compare::{equal, order, sort_by_key};
-use crate::value::{Key, Object, Sequence};
+use crate::value::{Key, Object, SeqKind};
 use crate::{Result, Value, budget, chars, fail};
 
 /// Reads an `attribute` argument, such as `"function.name"` or `0`, from each item.
@@ -69,7 +69,7 @@ pub(super) fn sort(value: &Value, args: Args) -> Result<Value> {
 
 pub(super) fn dictsort(value: &Value, args: Args) -> Result<Value> {
     let [case_sensitive, by, reverse] = args.bind(["case_sensitive", "by", "reverse"])?;
-    let Value::Dict(dict) = value else { return value.unfit("is not a mapping") };
+    let Value::Dict(dict) = value else { return value.type_error("is not a mapping") };
     let side: usize = match by.text_or("key")?.as_str() {
         "key" => 0,
         "value" => 1,
@@ -95,7 +95,7 @@ pub(super) fn unique(value: &Value, args: Args) -> Result<Value> {
     Value::generator(kept)
 }
 
-pub(super) fn extreme(value: &Value, args: Args, better: Ordering) -> Result<Value> {
+pub(super) fn min_or_max(value: &Value, args: Args, better: Ordering) -> Result<Value> {
     let getter = key_getter(args)?;
     let mut best: Option<(Value, Value)> = None;
     for item in value.items()?.iter() {
@@ -118,9 +118,8 @@ pub(super) fn group_by(value: &Value, args: Args) -> Result<Value> {
             _ => groups.push(vec![item]),
         }
     }
-    let labelled = |group: Vec<Value>| {
-        Value::sequence(Sequence::Group, vec![label.get(&group[0])?, Value::list(group)?])
-    };
+    let labelled =
+        |group: Vec<Value>| Value::sequence(SeqKind::Group, vec![label.get(&group[0])?, Value::list(group)?]);
     Value::list(groups.into_iter().map(labelled).collect::<Result<_>>()?)
 }
 
@@ -138,7 +137,7 @@ pub(super) fn first(value: &Value, _: Args) -> Result<Value> {
 pub(super) fn last(value: &Value, _: Args) -> Result<Value> {
     match value {
         Value::Str(_) | Value::Markup(_) => access::item(value, &Value::Int(-1)),
-        Value::Object(_) => value.unfit("is not reversible"),
+        Value::Object(_) => value.type_error("is not reversible"),
         _ => Ok(value.items()?.last().cloned().unwrap_or_else(Value::undefined)),
     }
 }
@@ -163,7 +162,7 @@ pub(super) fn items(value: &Value, _: Args) -> Result<Value> {
     match value {
         Value::Undefined(_) => Value::generator(Vec::new()),
         Value::Dict(dict) => Value::generator(pairs(dict)?),
-        _ => value.unfit("is not a mapping"),
+        _ => value.type_error("is not a mapping"),
     }
 }
 
@@ -182,7 +181,7 @@ pub(super) fn sum(value: &Value, args: Args) -> Result<Value> {
 }
 
 pub(super) fn map(value: &Value, mut args: Args) -> Result<Value> {
-    // Even `none` maps to nothing.
+    // As in Jinja2, any false value, even `none`, counts as an empty list.
     if !value.is_true() {
         return Value::generator(Vec::new());
     }

@@ -1,4 +1,4 @@
-//! Filters for HTML and addresses.
+//! Filters for HTML and URLs.
 
 use std::fmt::Write;
 
@@ -28,7 +28,7 @@ pub(super) fn strip_tags(value: &Value, _: Args) -> Result<Value> {
     for (plain, entity) in
         [("\"", "&quot;"), ("'", "&apos;"), ("\u{a0}", "&nbsp;")].into_iter().chain(ENTITIES)
     {
-        // The entity was somebody's text, so what it stands for is not the template's either.
+        // The entity may be a client's text, so the character that replaces it must not count as the template's.
         let plain = Text::new(plain, text.first_author());
         text = replace(&text, entity, &plain, usize::MAX)?;
     }
@@ -64,7 +64,7 @@ fn quote(value: &Value, in_query: bool) -> Result<Text> {
 
 pub(super) fn xml_attributes(value: &Value, args: Args) -> Result<Value> {
     let [leading_space] = args.bind(["autospace"])?;
-    let Value::Dict(dict) = value else { return value.unfit("is not a mapping") };
+    let Value::Dict(dict) = value else { return value.type_error("is not a mapping") };
     let present = dict.iter().filter(|(_, value)| !matches!(value, Value::None | Value::Undefined(_)));
     let attributes = present.map(|(name, value)| {
         join(&"".into(), [escape(&name.0), Ok("=\"".into()), escape(value), Ok("\"".into())])

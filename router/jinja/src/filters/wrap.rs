@@ -6,7 +6,7 @@ use crate::args::Args;
 use crate::chars::{is_letter, is_space};
 use crate::python::strings::{join, lines};
 use crate::text::Text;
-use crate::value::Sequence;
+use crate::value::SeqKind;
 use crate::value::compare::sort_by_key;
 use crate::{Result, Value, budget, fail};
 
@@ -100,19 +100,19 @@ fn with_sorted_keys(value: &Value) -> Result<Value> {
     }
 }
 
-/// `closers` is the room that brackets and a comma need after the value.
-fn write_pretty(value: &Value, column: usize, closers: usize, out: &mut Text) -> Result<()> {
+/// `allowance` is the room that brackets and a comma need after the value.
+fn write_pretty(value: &Value, column: usize, allowance: usize, out: &mut Text) -> Result<()> {
     budget::afford(out.size())?;
     let flat = value.to_repr()?;
-    let fits = column + flat.chars().count() + closers <= PAGE_WIDTH;
+    let fits = column + flat.chars().count() + allowance <= PAGE_WIDTH;
     let (open, close, entries): (_, _, Vec<_>) = match value {
         Value::Dict(dict) if !fits => {
             ("{", "}", dict.iter().map(|(key, value)| (Some(&key.0), value)).collect())
         }
-        Value::Seq(Sequence::List, items) if !fits => {
+        Value::Seq(SeqKind::List, items) if !fits => {
             ("[", "]", items.iter().map(|item| (None, item)).collect())
         }
-        Value::Seq(Sequence::Tuple, items) if !fits => {
+        Value::Seq(SeqKind::Tuple, items) if !fits => {
             ("(", if items.len() == 1 { ",)" } else { ")" }, items.iter().map(|item| (None, item)).collect())
         }
         _ => {
@@ -131,8 +131,8 @@ fn write_pretty(value: &Value, column: usize, closers: usize, out: &mut Text) ->
             label.push_template(": ");
         }
         out.push(&label);
-        let closers = if index + 1 == entries.len() { closers + close.len() } else { 1 };
-        write_pretty(item, column + 1 + label.chars().count(), closers, out)?;
+        let allowance = if index + 1 == entries.len() { allowance + close.len() } else { 1 };
+        write_pretty(item, column + 1 + label.chars().count(), allowance, out)?;
     }
     out.push_template(close);
     Ok(())

@@ -1,15 +1,15 @@
-//! Attributes, items and slices. `a.b` tries the attribute first and `a["b"]` the item, and each falls back.
+//! Attributes, items and slices. `a.b` tries the attribute first and `a["b"]` the item, and then the other.
 
 use super::strings;
 use crate::chars::byte_offset;
 use crate::syntax::ast::Name;
 use crate::text::Text;
-use crate::value::{Key, Object, Sequence};
+use crate::value::{Key, Object, SeqKind};
 use crate::{Result, Value, budget, fail};
 
 pub(crate) fn attribute(subject: &Value, name: &Name) -> Result<Value> {
     if subject.is_undefined() {
-        return subject.unfit("");
+        return subject.type_error("");
     }
     let found = own_attribute(subject, name)?.or_else(|| match subject {
         Value::Dict(dict) => dict.get(&**name).cloned(),
@@ -20,7 +20,7 @@ pub(crate) fn attribute(subject: &Value, name: &Name) -> Result<Value> {
 
 pub(crate) fn item(subject: &Value, key: &Value) -> Result<Value> {
     let found = match (subject, key.as_int()) {
-        (Value::Undefined(_), _) => return subject.unfit(""),
+        (Value::Undefined(_), _) => return subject.type_error(""),
         (Value::Dict(dict), _) => Key::new(key.clone()).ok().and_then(|key| dict.get(&key).cloned()),
         (Value::Seq(kind, items), Some(index)) if kind.is_indexed() => {
             position(index, items.len()).map(|index| items[index].clone())
@@ -54,8 +54,8 @@ pub(crate) fn own_attribute(subject: &Value, name: &Name) -> Result<Option<Value
         (_, Some(Object::Namespace(entries)), _) => entries.borrow().get(&**name).cloned(),
         (_, Some(Object::Loop(state)), _) => state.attribute(name),
         (_, Some(Object::Cycler(items, at)), "current") => items.get(at.get()).cloned(),
-        (Value::Seq(Sequence::Group, items), _, "grouper") => items.first().cloned(),
-        (Value::Seq(Sequence::Group, items), _, "list") => items.last().cloned(),
+        (Value::Seq(SeqKind::Group, items), _, "grouper") => items.first().cloned(),
+        (Value::Seq(SeqKind::Group, items), _, "list") => items.last().cloned(),
         _ => None,
     })
 }
@@ -66,7 +66,7 @@ fn has_method(subject: &Value, name: &str) -> bool {
             strings::find(name).is_some() || matches!(name, "format" | "format_map")
         }
         (Value::Dict(_), _) => matches!(name, "get" | "items" | "keys" | "values" | "copy" | "fromkeys"),
-        (Value::Seq(Sequence::List, _), _) => matches!(name, "index" | "count" | "copy"),
+        (Value::Seq(SeqKind::List, _), _) => matches!(name, "index" | "count" | "copy"),
         (Value::Seq(kind, _), _) => kind.is_indexed() && matches!(name, "index" | "count"),
         (Value::Float(_), _) => name == "is_integer",
         (_, Some(Object::Loop(_))) => matches!(name, "cycle" | "changed"),
@@ -80,7 +80,7 @@ fn has_method(subject: &Value, name: &str) -> bool {
 fn is_mutator(subject: &Value, name: &str) -> bool {
     match subject {
         Value::Dict(_) => matches!(name, "clear" | "pop" | "popitem" | "setdefault" | "update"),
-        Value::Seq(Sequence::List, _) => {
+        Value::Seq(SeqKind::List, _) => {
             matches!(name, "append" | "clear" | "extend" | "insert" | "pop" | "remove" | "reverse" | "sort")
         }
         _ => false,
@@ -114,7 +114,7 @@ pub(crate) fn slice(subject: &Value, bounds: &[Value; 3]) -> Result<Value> {
             }
             Ok(subject.like(picked))
         }
-        _ => subject.unfit("cannot be sliced"),
+        _ => subject.type_error("cannot be sliced"),
     }
 }
 

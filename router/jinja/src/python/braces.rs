@@ -72,7 +72,7 @@ impl Fields<'_> {
             }
             (Value::Float(number), _) => spec.float(*number),
             (_, Some(number)) => spec.integer(number),
-            _ => value.unfit("does not take this format"),
+            _ => value.type_error("does not take this format"),
         }
     }
 

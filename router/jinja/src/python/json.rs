@@ -7,7 +7,7 @@ use crate::args::Args;
 use crate::text::Text;
 use crate::value::compare::sort_by_key;
 use crate::value::repr::float_repr;
-use crate::value::{Dict, Sequence};
+use crate::value::{Dict, SeqKind};
 use crate::{Result, Value, budget, fail};
 
 struct Style {
@@ -45,7 +45,7 @@ impl Style {
         budget::afford(out.size())?;
         match value {
             Value::Str(text) | Value::Markup(text) => self.write_string(text, out),
-            Value::Seq(Sequence::List | Sequence::Tuple | Sequence::Group, items) => {
+            Value::Seq(SeqKind::List | SeqKind::Tuple | SeqKind::Group, items) => {
                 self.write_all(["[", "]"], items, depth, out, |item, out| self.write(item, depth + 1, out))
             }
             Value::Dict(dict) => self.write_dict(dict, depth, out),
@@ -128,6 +128,6 @@ fn scalar(value: &Value) -> Result<String> {
         Value::Bool(flag) => flag.to_string(),
         Value::Int(number) => number.to_string(),
         Value::Float(number) => float_repr(*number).replace("inf", "Infinity").replace("nan", "NaN"),
-        _ => return value.unfit("is not JSON serializable"),
+        _ => return value.type_error("is not JSON serializable"),
     })
 }

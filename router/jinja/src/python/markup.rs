@@ -3,7 +3,7 @@
 use crate::text::Text;
 use crate::{Result, Value};
 
-/// The ampersand is last, so that reading them in this order undoes one level.
+/// The ampersand is last, so that unescaping in this order turns `&amp;lt;` into `&lt;`, not `<`.
 pub(crate) const ENTITIES: [(&str, &str); 5] =
     [("<", "&lt;"), (">", "&gt;"), ("'", "&#39;"), ("\"", "&#34;"), ("&", "&amp;")];
 

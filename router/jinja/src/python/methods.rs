@@ -3,7 +3,7 @@
 use super::{braces, strings};
 use crate::args::Args;
 use crate::value::compare::{equal, index_of};
-use crate::value::{Dict, Key, Object, Sequence};
+use crate::value::{Dict, Key, Object, SeqKind};
 use crate::{Result, Value, budget, fail};
 
 pub(crate) fn call(subject: &Value, name: &str, args: Args) -> Result<Value> {
@@ -25,9 +25,9 @@ pub(crate) fn call(subject: &Value, name: &str, args: Args) -> Result<Value> {
             let [key, default] = args.bind(["key", "default"])?;
             Ok(dict.get(&Key::new(key.required()?)?).cloned().unwrap_or(default.or(Value::None)))
         }
-        (Value::Dict(dict), _, "items") => Value::sequence(Sequence::Items, pairs(dict)?),
-        (Value::Dict(_), _, "keys") => Ok(Value::Seq(Sequence::Keys, subject.items()?)),
-        (Value::Dict(dict), _, _) => Value::sequence(Sequence::Values, dict.values().cloned().collect()),
+        (Value::Dict(dict), _, "items") => Value::sequence(SeqKind::Items, pairs(dict)?),
+        (Value::Dict(_), _, "keys") => Ok(Value::Seq(SeqKind::Keys, subject.items()?)),
+        (Value::Dict(dict), _, _) => Value::sequence(SeqKind::Values, dict.values().cloned().collect()),
         (Value::Seq(_, items), _, "index") => {
             let [wanted, start, stop] = args.bind(["value", "start", "stop"])?;
             let length = items.len() as i128;
@@ -52,7 +52,7 @@ pub(crate) fn call(subject: &Value, name: &str, args: Args) -> Result<Value> {
             at.set(0);
             Ok(Value::None)
         }
-        _ => subject.unfit(&format!("cannot run {name}")),
+        _ => subject.type_error(&format!("cannot run {name}")),
     }
 }
 

@@ -6,7 +6,7 @@ use super::markup::escape;
 use super::percent;
 use crate::syntax::ast::{Comparison, Operator};
 use crate::text::Text;
-use crate::value::Sequence;
+use crate::value::SeqKind;
 use crate::value::compare::{contains, equal, is_repeatable, mismatch, order};
 use crate::{Result, Value, budget, fail};
 
@@ -23,10 +23,10 @@ pub(crate) fn arithmetic(operator: Operator, left: &Value, right: &Value) -> Res
             budget::afford((a.len() + b.len()) * size_of::<Value>())?;
             Value::sequence(kind.base(), a.iter().chain(b.iter()).cloned().collect())
         }
-        (Subtract, Seq(Sequence::Keys, keys), _) if right.is_iterable() => {
-            let removed = Value::Seq(Sequence::List, right.items()?);
+        (Subtract, Seq(SeqKind::Keys, keys), _) if right.is_iterable() => {
+            let removed = Value::Seq(SeqKind::List, right.items()?);
             let kept = keys.iter().map(|key| Ok((!contains(&removed, key)?).then(|| key.clone())));
-            Value::sequence(Sequence::Keys, kept.filter_map(Result::transpose).collect::<Result<_>>()?)
+            Value::sequence(SeqKind::Keys, kept.filter_map(Result::transpose).collect::<Result<_>>()?)
         }
         (Multiply, ..) if is_repeatable(left) => repeat(left, right.int()?),
         (Multiply, ..) if is_repeatable(right) => repeat(right, left.int()?),

@@ -2,13 +2,13 @@
 
 use super::spec::{Spec, convert, take_number, take_one_of};
 use crate::text::Text;
-use crate::value::Sequence;
+use crate::value::SeqKind;
 use crate::{Result, Value, budget, fail};
 
 pub(crate) fn format(pattern: &Text, operand: &Value) -> Result<Text> {
     let is_collection = matches!(operand, Value::Dict(_) | Value::Seq(..) | Value::Undefined(_));
     let (mut values, may_go_unused) = match operand {
-        Value::Seq(Sequence::Tuple | Sequence::Group, items) => (items.iter(), false),
+        Value::Seq(SeqKind::Tuple | SeqKind::Group, items) => (items.iter(), false),
         _ => (std::slice::from_ref(operand).iter(), is_collection),
     };
     let mut next = || values.next().map_or_else(|| fail("not enough arguments for format string"), Ok);
@@ -23,7 +23,7 @@ pub(crate) fn format(pattern: &Text, operand: &Value) -> Result<Text> {
         }
         let mut keyed = None;
         if let Some((key, after)) = rest.strip_prefix('(').and_then(|inside| inside.split_once(')')) {
-            let Value::Dict(dict) = operand else { return operand.unfit("is not a mapping") };
+            let Value::Dict(dict) = operand else { return operand.type_error("is not a mapping") };
             let Some(value) = dict.get(key) else { return fail(format!("no argument is named '{key}'")) };
             keyed = Some(value);
             rest = after;

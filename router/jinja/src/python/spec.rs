@@ -69,7 +69,7 @@ impl Spec {
         self.number(number.is_sign_negative() && !number.is_nan(), "", &(self.group(whole, 3) + rest))
     }
 
-    /// With no code at all it is like `g`, but keeps a decimal point, and so needs an exponent sooner.
+    /// The type `g`. A spec with no type is alike, but keeps a decimal point, so needs an exponent sooner.
     fn general(&self, size: f64, significant: usize) -> String {
         let trim = |digits: String| match digits.contains('.') && !self.alternate {
             true => digits.trim_end_matches('0').trim_end_matches('.').to_owned(),

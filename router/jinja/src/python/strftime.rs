@@ -22,7 +22,7 @@ pub(crate) fn strftime(pattern: &str, now: DateTime) -> String {
             Some('r') => "%I:%M:%S %p",
             Some('f') => "%6f",
             Some('z' | 'Z') => "",
-            // These are jiff's own.
+            // Only jiff knows these, so they are copied as they are.
             Some('N' | 'Q' | 'q' | '.' | ':') => {
                 out.push_str(directive);
                 continue;

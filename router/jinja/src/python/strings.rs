@@ -3,7 +3,7 @@
 use crate::args::{Args, Parameter};
 use crate::chars::{self, is_line_break, is_space};
 use crate::text::Text;
-use crate::value::Sequence;
+use crate::value::SeqKind;
 use crate::{Result, Value, budget, fail};
 
 pub(super) type Method = fn(&Text, Args) -> Result<Value>;
@@ -99,11 +99,11 @@ pub(crate) fn strip(text: &Text, side: Side, args: Args) -> Result<Text> {
     let [unwanted] = args.bind(["chars"])?;
     let unwanted = unwanted.given().map(|unwanted| unwanted.text().cloned()).transpose()?;
     budget::spend(unwanted.as_ref().map_or(0, |unwanted| unwanted.len() / 64 * (text.len() / 64)))?;
-    let goes = |c: char| unwanted.as_ref().map_or_else(|| is_space(c), |unwanted| unwanted.contains(c));
+    let strips = |c: char| unwanted.as_ref().map_or_else(|| is_space(c), |unwanted| unwanted.contains(c));
     Ok(text.part(match side {
-        Side::Start => text.trim_start_matches(goes),
-        Side::End => text.trim_end_matches(goes),
-        Side::Both => text.trim_matches(goes),
+        Side::Start => text.trim_start_matches(strips),
+        Side::End => text.trim_end_matches(strips),
+        Side::Both => text.trim_matches(strips),
     }))
 }
 
@@ -175,7 +175,7 @@ fn window(text: &str, start: Parameter, end: Parameter) -> Result<Option<(usize,
 fn has_affix(text: &Text, args: Args, has: fn(&str, &str) -> bool) -> Result<Value> {
     let [affixes, start, end] = args.bind(["prefix", "start", "end"])?;
     let affixes = match affixes.required()? {
-        Value::Seq(Sequence::Tuple, items) => items.to_vec(),
+        Value::Seq(SeqKind::Tuple, items) => items.to_vec(),
         single => vec![single],
     };
     let part = window(text, start, end)?;

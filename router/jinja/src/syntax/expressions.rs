@@ -248,7 +248,7 @@ impl Parser<'_> {
         Ok(expr)
     }
 
-    /// Neighbouring strings are one. They are read again from the source, because the lexer's escapes are JSON's.
+    /// Adjacent strings are joined. They are read again from the source, because the lexer's escapes are JSON's.
     fn strings(&mut self) -> Result<Expr> {
         let mut text = String::new();
         while let Some((Token::Str(_) | Token::String(_), span)) = self.tokens.get(self.at) {

@@ -23,7 +23,7 @@ pub(super) fn parse(source: &str) -> Result<Template> {
         Error::Failed(format!("syntax error: {detail} (line {})", error.line().unwrap_or(1)))
     };
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(lexing)?;
-    while let Some(space) = unusual_space(&source, &syntax) {
+    while let Some(space) = non_ascii_space(&source, &syntax) {
         source.replace_range(space, " ");
     }
     let tokens = tokenize(&source, false, syntax).collect::<std::result::Result<_, _>>().map_err(lexing)?;
@@ -32,8 +32,8 @@ pub(super) fn parse(source: &str) -> Result<Template> {
     Ok(Template { body, names: parser.names, literals: parser.literals })
 }
 
-/// The space that stops the lexer, if one does. In a tag Jinja2 takes any, such as a no-break space.
-fn unusual_space(source: &str, syntax: &SyntaxConfig) -> Option<Range<usize>> {
+/// Finds a non-ASCII space in a tag, such as a no-break space. Jinja2 accepts it, and the lexer does not.
+fn non_ascii_space(source: &str, syntax: &SyntaxConfig) -> Option<Range<usize>> {
     let mut start = 0;
     for token in tokenize(source, false, syntax.clone()) {
         let Ok((_, span)) = token else {
@@ -120,7 +120,7 @@ impl<'a> Parser<'a> {
         if self.depth > MAX_DEPTH { self.error("the template is nested too deeply") } else { Ok(()) }
     }
 
-    /// Runs `parse` one level deeper, and comes back up from any levels that it adds.
+    /// Runs `parse` one level deeper, and then restores the depth.
     fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let depth = self.depth;
         self.deepen()?;

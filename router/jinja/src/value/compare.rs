@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::{Key, Sequence, Value};
+use super::{Key, SeqKind, Value};
 use crate::budget::{self, BYTES_PER_STEP};
 use crate::{Result, fail};
 
@@ -89,19 +89,19 @@ pub(crate) fn sort_by_key<T>(
     reverse: bool,
 ) -> Result<Vec<T>> {
     let keyed = items.into_iter().map(|item| Ok((key(&item)?, item))).collect::<Result<_>>()?;
-    let overtakes = if reverse { Ordering::Greater } else { Ordering::Less };
-    Ok(merge_sort(keyed, overtakes)?.into_iter().map(|(_, item)| item).collect())
+    let goes_first = if reverse { Ordering::Greater } else { Ordering::Less };
+    Ok(merge_sort(keyed, goes_first)?.into_iter().map(|(_, item)| item).collect())
 }
 
-fn merge_sort<T>(mut items: Vec<(Value, T)>, overtakes: Ordering) -> Result<Vec<(Value, T)>> {
+fn merge_sort<T>(mut items: Vec<(Value, T)>, goes_first: Ordering) -> Result<Vec<(Value, T)>> {
     if items.len() < 2 {
         return Ok(items);
     }
-    let mut later = merge_sort(items.split_off(items.len() / 2), overtakes)?.into_iter().peekable();
+    let mut later = merge_sort(items.split_off(items.len() / 2), goes_first)?.into_iter().peekable();
     let mut merged = Vec::new();
-    for earlier in merge_sort(items, overtakes)? {
+    for earlier in merge_sort(items, goes_first)? {
         while let Some((key, _)) = later.peek()
-            && order(key, &earlier.0)? == Some(overtakes)
+            && order(key, &earlier.0)? == Some(goes_first)
         {
             merged.extend(later.next());
         }
@@ -112,13 +112,13 @@ fn merge_sort<T>(mut items: Vec<(Value, T)>, overtakes: Ordering) -> Result<Vec<
 }
 
 pub(crate) fn is_repeatable(value: &Value) -> bool {
-    matches!(value, Value::Seq(Sequence::List | Sequence::Tuple | Sequence::Group, _))
+    matches!(value, Value::Seq(SeqKind::List | SeqKind::Tuple | SeqKind::Group, _))
         || value.as_text().is_some()
 }
 
 pub(crate) fn mismatch<T>(verb: &str, left: &Value, right: &Value) -> Result<T> {
     match [left, right].into_iter().find(|value| value.is_undefined()) {
-        Some(undefined) => undefined.unfit(""),
+        Some(undefined) => undefined.type_error(""),
         None => fail(format!("cannot {verb} '{}' and '{}'", left.type_name(), right.type_name())),
     }
 }

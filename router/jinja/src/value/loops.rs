@@ -8,25 +8,25 @@ use super::{Held, Scope, Value};
 use crate::syntax::ast::For;
 use crate::{Result, Text, fail};
 
-/// One pass of a loop.
+/// One iteration of a loop.
 pub struct Loop {
     pub items: Rc<Held<Vec<Value>>>,
-    /// Passes so far, and where in `items` the last one was. A condition can skip items.
+    /// Iterations so far, and where in `items` the last one was. The loop's `if` can skip items.
     pub index: usize,
     pub previous: Option<usize>,
     pub shared: Rc<LoopState>,
 }
 
-/// What the passes of one loop share.
+/// What the iterations of one loop share.
 pub struct LoopState {
     pub depth: usize,
-    /// What `loop.changed` saw last, printed.
+    /// The arguments of the last call of `loop.changed`, as text.
     pub last_seen: RefCell<Option<Value>>,
     pub(crate) recursion: Option<(Arc<For>, Rc<Scope>)>,
 }
 
 impl Loop {
-    pub fn attribute(&self, name: &str) -> Option<Value> {
+    pub(crate) fn attribute(&self, name: &str) -> Option<Value> {
         let left = self.items.len() - self.index;
         Some(match name {
             "index" => (self.index + 1).into(),
@@ -44,14 +44,14 @@ impl Loop {
         })
     }
 
-    pub fn cycle(&self, choices: &[Value]) -> Result<Value> {
+    pub(crate) fn cycle(&self, choices: &[Value]) -> Result<Value> {
         match self.index.checked_rem(choices.len()) {
             Some(index) => Ok(choices[index].clone()),
             None => fail("loop.cycle needs something to cycle through"),
         }
     }
 
-    pub fn changed(&self, values: Vec<Value>) -> Result<Value> {
+    pub(crate) fn changed(&self, values: Vec<Value>) -> Result<Value> {
         let seen = Value::from(Value::tuple(values)?.to_text()?);
         let before = self.shared.last_seen.replace(Some(seen.clone()));
         let before = before.as_ref().and_then(Value::as_text).map(Text::as_str);

@@ -21,7 +21,7 @@ use crate::syntax::ast::{Macro, Name};
 use crate::text::{Origin, Text};
 use crate::{Error, Result, budget, fail};
 
-/// Dropping a value recurses this deep.
+/// Bounds the recursion of dropping a value.
 const MAX_NESTING: usize = 300;
 /// What an allocation costs beside its contents.
 const OVERHEAD: usize = 96;
@@ -37,13 +37,13 @@ pub enum Value {
     Str(Rc<Held<Text>>),
     /// A string marked safe. A plain string that is added to it gets HTML escapes.
     Markup(Rc<Held<Text>>),
-    Seq(Sequence, Rc<Held<Vec<Value>>>),
+    Seq(SeqKind, Rc<Held<Vec<Value>>>),
     Dict(Rc<Held<Dict>>),
     Object(Rc<Held<Object>>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Sequence {
+pub enum SeqKind {
     List,
     Tuple,
     /// A tuple from `groupby`, whose items also have names.
@@ -54,7 +54,7 @@ pub enum Sequence {
     Items,
 }
 
-impl Sequence {
+impl SeqKind {
     pub(crate) fn is_indexed(self) -> bool {
         !matches!(self, Self::Keys | Self::Values | Self::Items)
     }
@@ -66,7 +66,7 @@ impl Sequence {
 }
 
 pub enum Object {
-    /// What `map`, `select` and their kin return: it is always true, has no length, and is used up.
+    /// What `map`, `select` and the like return. It is always true, has no length, and yields each item once.
     Generator(Rc<Held<Vec<Value>>>, Cell<usize>),
     Namespace(RefCell<Dict>),
     Loop(Loop),
@@ -109,7 +109,7 @@ impl<T> Deref for Held<T> {
     }
 }
 
-/// The nesting of a value that holds these.
+/// The nesting depth of a container with these children.
 fn nesting_around<'a>(children: impl IntoIterator<Item = &'a Value>) -> Result<usize> {
     let nesting = |child: &Value| match child {
         Value::Seq(_, held) => held.nesting,
@@ -144,30 +144,30 @@ fn characters(text: &Text) -> Result<Vec<Value>> {
 }
 
 impl Value {
-    pub fn undefined() -> Self {
+    pub(crate) fn undefined() -> Self {
         Self::Undefined("value".into())
     }
 
     /// A string that the template or its operator wrote.
-    pub fn from_template(text: &str) -> Self {
+    pub(crate) fn from_template(text: &str) -> Self {
         Text::from_template(text).into()
     }
 
-    pub fn markup(text: Text) -> Self {
+    pub(crate) fn markup(text: Text) -> Self {
         let bytes = text.size();
         Self::Markup(Held::new(text, bytes, 0))
     }
 
-    pub fn sequence(kind: Sequence, items: Vec<Value>) -> Result<Self> {
+    pub(crate) fn sequence(kind: SeqKind, items: Vec<Value>) -> Result<Self> {
         Ok(Self::Seq(kind, hold_items(items)?))
     }
 
     pub fn list(items: Vec<Value>) -> Result<Self> {
-        Self::sequence(Sequence::List, items)
+        Self::sequence(SeqKind::List, items)
     }
 
-    pub fn tuple(items: Vec<Value>) -> Result<Self> {
-        Self::sequence(Sequence::Tuple, items)
+    pub(crate) fn tuple(items: Vec<Value>) -> Result<Self> {
+        Self::sequence(SeqKind::Tuple, items)
     }
 
     pub fn dict(entries: impl IntoIterator<Item = (Value, Value)>) -> Result<Self> {
@@ -178,12 +178,12 @@ impl Value {
         Ok(Self::Dict(Held::new(dict, bytes, nesting)))
     }
 
-    pub fn generator(items: Vec<Value>) -> Result<Self> {
+    pub(crate) fn generator(items: Vec<Value>) -> Result<Self> {
         Self::object(Object::Generator(hold_items(items)?, Cell::new(0)))
     }
 
     /// The run keeps namespaces and scopes alive until it ends, so they add no nesting.
-    pub fn object(object: Object) -> Result<Self> {
+    pub(crate) fn object(object: Object) -> Result<Self> {
         let nesting = match &object {
             Object::Generator(items, _) | Object::Cycler(items, _) => items.nesting,
             Object::Loop(state) => state.items.nesting + 1,
@@ -214,7 +214,7 @@ impl Value {
         Self::dict(entries.iter().map(entry).collect::<Result<Vec<_>>>()?)
     }
 
-    pub fn type_name(&self) -> &'static str {
+    pub(crate) fn type_name(&self) -> &'static str {
         match self {
             Self::Undefined(_) => "Undefined",
             Self::None => "NoneType",
@@ -223,12 +223,12 @@ impl Value {
             Self::Float(_) => "float",
             Self::Str(_) => "str",
             Self::Markup(_) => "Markup",
-            Self::Seq(Sequence::List, _) => "list",
-            Self::Seq(Sequence::Tuple | Sequence::Group, _) => "tuple",
-            Self::Seq(Sequence::Range, _) => "range",
-            Self::Seq(Sequence::Keys, _) => "dict_keys",
-            Self::Seq(Sequence::Values, _) => "dict_values",
-            Self::Seq(Sequence::Items, _) => "dict_items",
+            Self::Seq(SeqKind::List, _) => "list",
+            Self::Seq(SeqKind::Tuple | SeqKind::Group, _) => "tuple",
+            Self::Seq(SeqKind::Range, _) => "range",
+            Self::Seq(SeqKind::Keys, _) => "dict_keys",
+            Self::Seq(SeqKind::Values, _) => "dict_values",
+            Self::Seq(SeqKind::Items, _) => "dict_items",
             Self::Dict(_) => "dict",
             Self::Object(object) => match &***object {
                 Object::Generator(..) => "generator",
@@ -243,19 +243,19 @@ impl Value {
         }
     }
 
-    /// The error for using this value in a way that its type does not allow.
-    pub fn unfit<T>(&self, complaint: &str) -> Result<T> {
+    /// Python's `TypeError`. An undefined value gives Jinja2's `UndefinedError` instead, and ignores `reason`.
+    pub(crate) fn type_error<T>(&self, reason: &str) -> Result<T> {
         match self {
             Self::Undefined(name) => fail(format!("'{name}' is undefined")),
-            _ => fail(format!("'{}' object {complaint}", self.type_name())),
+            _ => fail(format!("'{}' object {reason}", self.type_name())),
         }
     }
 
-    pub fn is_undefined(&self) -> bool {
+    pub(crate) fn is_undefined(&self) -> bool {
         matches!(self, Self::Undefined(_))
     }
 
-    pub fn is_true(&self) -> bool {
+    pub(crate) fn is_true(&self) -> bool {
         match self {
             Self::Undefined(_) | Self::None => false,
             Self::Bool(flag) => *flag,
@@ -275,7 +275,7 @@ impl Value {
         }
     }
 
-    pub fn as_int(&self) -> Option<i128> {
+    pub(crate) fn as_int(&self) -> Option<i128> {
         match self {
             Self::Bool(flag) => Some((*flag).into()),
             Self::Int(number) => Some(*number),
@@ -283,38 +283,38 @@ impl Value {
         }
     }
 
-    pub fn as_float(&self) -> Option<f64> {
+    pub(crate) fn as_float(&self) -> Option<f64> {
         match self {
             Self::Float(number) => Some(*number),
             _ => self.as_int().map(|number| number as f64),
         }
     }
 
-    pub fn as_object(&self) -> Option<&Object> {
+    pub(crate) fn as_object(&self) -> Option<&Object> {
         match self {
             Self::Object(object) => Some(object),
             _ => None,
         }
     }
 
-    pub fn text(&self) -> Result<&Text> {
-        self.as_text().map_or_else(|| self.unfit("is not a string"), Ok)
+    pub(crate) fn text(&self) -> Result<&Text> {
+        self.as_text().map_or_else(|| self.type_error("is not a string"), Ok)
     }
 
-    pub fn int(&self) -> Result<i128> {
-        self.as_int().map_or_else(|| self.unfit("cannot be interpreted as an integer"), Ok)
+    pub(crate) fn int(&self) -> Result<i128> {
+        self.as_int().map_or_else(|| self.type_error("cannot be interpreted as an integer"), Ok)
     }
 
-    pub fn float(&self) -> Result<f64> {
-        self.as_float().map_or_else(|| self.unfit("is not a number"), Ok)
+    pub(crate) fn float(&self) -> Result<f64> {
+        self.as_float().map_or_else(|| self.type_error("is not a number"), Ok)
     }
 
-    /// A string that is safe if this one is.
-    pub fn like(&self, text: Text) -> Self {
+    /// Makes a value of `text`, which is marked safe if `self` is.
+    pub(crate) fn like(&self, text: Text) -> Self {
         if matches!(self, Self::Markup(_)) { Self::markup(text) } else { text.into() }
     }
 
-    pub fn len(&self) -> Result<usize> {
+    pub(crate) fn len(&self) -> Result<usize> {
         match (self, self.as_object()) {
             (Self::Undefined(_), _) => Ok(0),
             (Self::Str(text) | Self::Markup(text), _) => {
@@ -323,31 +323,31 @@ impl Value {
             (Self::Seq(_, items), _) => Ok(items.len()),
             (Self::Dict(dict), _) => Ok(dict.len()),
             (_, Some(Object::Loop(state))) => Ok(state.items.len()),
-            _ => self.unfit("has no length"),
+            _ => self.type_error("has no length"),
         }
     }
 
-    pub fn is_iterable(&self) -> bool {
+    pub(crate) fn is_iterable(&self) -> bool {
         match self {
             Self::Object(object) => matches!(***object, Object::Generator(..)),
             _ => !matches!(self, Self::None | Self::Bool(_) | Self::Int(_) | Self::Float(_)),
         }
     }
 
-    /// What a loop over it would give.
-    pub fn items(&self) -> Result<Rc<Held<Vec<Value>>>> {
+    /// The items that iterating over it yields.
+    pub(crate) fn items(&self) -> Result<Rc<Held<Vec<Value>>>> {
         hold_items(match (self, self.as_object()) {
             (Self::Seq(_, items), _) => return Ok(items.clone()),
             (Self::Undefined(_), _) => Vec::new(),
             (Self::Str(text) | Self::Markup(text), _) => characters(text)?,
             (Self::Dict(dict), _) => dict.keys().map(|key| key.0.clone()).collect(),
             (_, Some(Object::Generator(items, taken))) => items[taken.replace(items.len())..].to_vec(),
-            _ => return self.unfit("is not iterable"),
+            _ => return self.type_error("is not iterable"),
         })
     }
 
-    /// Whether the two are one object.
-    pub fn is(&self, other: &Self) -> bool {
+    /// Python's `is`.
+    pub(crate) fn is(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::None, Self::None) => true,
             (Self::Bool(a), Self::Bool(b)) => a == b,
@@ -385,10 +385,10 @@ impl From<usize> for Value {
 pub struct Key(pub Value);
 
 impl Key {
-    pub fn new(value: Value) -> Result<Self> {
+    pub(crate) fn new(value: Value) -> Result<Self> {
         match &value {
-            Value::Seq(Sequence::List | Sequence::Keys | Sequence::Items, _) | Value::Dict(_) => {
-                value.unfit("is not hashable")
+            Value::Seq(SeqKind::List | SeqKind::Keys | SeqKind::Items, _) | Value::Dict(_) => {
+                value.type_error("is not hashable")
             }
             Value::Str(text) => budget::spend(text.len() / budget::BYTES_PER_STEP).map(|()| Self(value)),
             _ => Ok(Self(value)),
@@ -401,7 +401,7 @@ impl Hash for Key {
         if let Some(text) = self.0.as_text() {
             text.as_str().hash(state);
         } else if let Some(number) = self.0.as_float() {
-            // Adding zero makes one of 0.0 and -0.0.
+            // Adding zero turns -0.0 into 0.0, so that they hash alike.
             (number + 0.0).to_bits().hash(state);
         }
     }

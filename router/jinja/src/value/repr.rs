@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use crate::chars::is_printable;
 use crate::text::Text;
-use crate::value::{Dict, Object, Sequence};
+use crate::value::{Dict, Object, SeqKind};
 use crate::{Result, Value, budget};
 
 impl Value {
@@ -59,11 +59,11 @@ impl Value {
         Ok(())
     }
 
-    fn write_items(&self, kind: Sequence, items: &[Value], out: &mut Text) -> Result<()> {
+    fn write_items(&self, kind: SeqKind, items: &[Value], out: &mut Text) -> Result<()> {
         let (open, close) = match kind.base() {
-            Sequence::List => ("[".into(), "]"),
-            Sequence::Tuple => ("(".into(), if items.len() == 1 { ",)" } else { ")" }),
-            Sequence::Range => {
+            SeqKind::List => ("[".into(), "]"),
+            SeqKind::Tuple => ("(".into(), if items.len() == 1 { ",)" } else { ")" }),
+            SeqKind::Range => {
                 let number = |item: Option<&Value>| item.and_then(Value::as_int);
                 let start = number(items.first()).unwrap_or(0);
                 let step = number(items.get(1)).map_or(1, |second| second - start);

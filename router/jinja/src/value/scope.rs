@@ -1,4 +1,4 @@
-//! Variables. Each pass of a loop, each macro call and each block has its own, and reads those around it.
+//! Variables. Each loop iteration, each macro call and each block has its own, and reads those around it.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -19,15 +19,15 @@ enum Outer {
 }
 
 impl Scope {
-    pub fn root(input: Variables) -> Rc<Self> {
+    pub(crate) fn root(input: Variables) -> Rc<Self> {
         Rc::new(Self { variables: RefCell::default(), outer: Outer::Input(input.into_iter().collect()) })
     }
 
-    pub fn child(self: &Rc<Self>) -> Rc<Self> {
+    pub(crate) fn child(self: &Rc<Self>) -> Rc<Self> {
         Rc::new(Self { variables: RefCell::default(), outer: Outer::Scope(self.clone()) })
     }
 
-    pub fn get(&self, name: &str) -> Option<Value> {
+    pub(crate) fn get(&self, name: &str) -> Option<Value> {
         let own =
             self.variables.borrow().iter().find(|(own, _)| &**own == name).map(|(_, value)| value.clone());
         own.or_else(|| match &self.outer {
@@ -36,7 +36,7 @@ impl Scope {
         })
     }
 
-    pub fn set(&self, name: &Name, value: Value) {
+    pub(crate) fn set(&self, name: &Name, value: Value) {
         let mut variables = self.variables.borrow_mut();
         match variables.iter_mut().find(|(own, _)| own == name) {
             Some((_, slot)) => *slot = value,
@@ -45,7 +45,7 @@ impl Scope {
     }
 
     /// Empties it, and those around it.
-    pub fn clear(&self) {
+    pub(crate) fn clear(&self) {
         self.variables.take();
         if let Outer::Scope(outer) = &self.outer {
             outer.clear();

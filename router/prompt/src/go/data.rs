@@ -100,7 +100,7 @@ fn from_json(json: &Json, origin: Origin) -> Value {
     }
 }
 
-/// A plain word spells no marker. Left untagged, it can be looked up and sorts as in Go.
+/// A plain word cannot be a control token, so it gets no origin tag. It can then be looked up, and sorts as in Go.
 fn key(name: &str, origin: Origin) -> Arc<str> {
     let plain = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     if plain { name.into() } else { marks::encode(&Text::new(name, origin)).into() }
@@ -123,7 +123,7 @@ fn map<'a>(fields: impl IntoIterator<Item = (&'a str, Value)>) -> Value {
     Value::Map(Arc::new(fields.into_iter().map(|(name, value)| (name.into(), value)).collect()))
 }
 
-/// Has fields, and prints as `json`.
+/// A Go struct, which has these fields and prints as `json`.
 fn structure<const N: usize>(json: &Json, origin: Origin, fields: [(&str, Value); N]) -> Value {
     let printed = string(&Text::new(&escape_html(&json.to_string()), origin));
     map(fields.into_iter().chain([(AS_JSON, printed)]))

@@ -1,4 +1,4 @@
-//! Ollama's template functions, and Go's own made to see through origin tags and to stay within the budget.
+//! Ollama's template functions, and Go's own wrapped to ignore origin tags and to stay within the budget.
 
 use std::cell::Cell;
 
@@ -10,18 +10,14 @@ use tengen_jinja::budget::{self, BYTES_PER_STEP};
 use super::data::{string, write_json};
 use super::marks;
 
-/// Names that no template can spell.
-pub(super) const PAY: &str = "(pay)";
-pub(super) const SHOW: &str = "(show)";
+/// Functions that `tree::instrument` inserts. These are not identifiers, so no template can call them.
+pub(super) const SPEND: &str = "(pay)";
+pub(super) const PRINT: &str = "(show)";
 /// The most that `gotmpl` pads one verb to.
 const MAX_WIDTH: usize = u16::MAX as usize;
 
 thread_local! {
-    static TODAY: Cell<Date> = const { Cell::new(Date::ZERO) };
-}
-
-pub(super) fn set_today(today: Date) {
-    TODAY.set(today);
+    pub(super) static TODAY: Cell<Date> = const { Cell::new(Date::ZERO) };
 }
 
 pub(super) fn install(mut template: Template) -> Template {
@@ -33,14 +29,14 @@ pub(super) fn install(mut template: Template) -> Template {
         template = template.func(name, move |args| format(name, args));
     }
     template
-        .func(PAY, |args| {
+        .func(SPEND, |args| {
             spend(args.first().and_then(Value::as_int).unwrap_or(1) as usize)?;
             Ok(Value::String("".into()))
         })
-        .func(SHOW, |args| printable(only("an action", args)?))
-        .func("json", |args| json(only("json", args)?))
+        .func(PRINT, |args| printable(one_arg("an action", args)?))
+        .func("json", |args| json(one_arg("json", args)?))
         .func("len", |args| {
-            let value = &untagged(std::slice::from_ref(only("len", args)?))?[0];
+            let value = &untagged(std::slice::from_ref(one_arg("len", args)?))?[0];
             Ok(Value::Int(value.len().unwrap_or_default() as i64))
         })
         .func("slice", slice)
@@ -49,7 +45,7 @@ pub(super) fn install(mut template: Template) -> Template {
             Ok(Value::String(TODAY.get().yesterday().map_err(failure)?.to_string().into()))
         })
         .func("toTypeScriptType", |args| {
-            Ok(Value::String(typescript_type(only("toTypeScriptType", args)?).into()))
+            Ok(Value::String(typescript_type(one_arg("toTypeScriptType", args)?).into()))
         })
 }
 
@@ -61,7 +57,7 @@ fn spend(steps: usize) -> Result<()> {
     budget::spend(steps).map_err(failure)
 }
 
-fn only<'a>(function: &str, args: &'a [Value]) -> Result<&'a Value> {
+fn one_arg<'a>(function: &str, args: &'a [Value]) -> Result<&'a Value> {
     match args {
         [value] => Ok(value),
         _ => Err(failure(format!("{function} takes one argument, not {}", args.len()))),
@@ -113,16 +109,16 @@ fn format(name: &str, args: &[Value]) -> Result<Value> {
     let lengths = || args.iter().map(|arg| arg.as_str().map_or(32, str::len));
     let pattern = args.first().and_then(Value::as_str).filter(|_| name == "printf").unwrap_or_default();
     let mut verbs = pattern.split('%').skip(1);
-    let copies = name.starts_with("print") && verbs.all(|verb| verb.starts_with(['s', 'v', 'd']));
+    let keeps_tags = name.starts_with("print") && verbs.all(|verb| verb.starts_with(['s', 'v', 'd']));
     let mut worst: usize = lengths().sum();
-    if !copies {
+    if !keeps_tags {
         // Quoting and escaping can make six bytes of one, and each verb can pad or repeat the longest argument.
         worst =
             6 * worst + pattern.matches('%').count() * (6 * lengths().max().unwrap_or_default() + MAX_WIDTH);
     }
     budget::hold(worst);
     spend(1)?;
-    let text = if copies {
+    let text = if keeps_tags {
         marks::decode(&builtin(name, &args)?)
     } else {
         // Tags would not survive, so the whole result counts as the client's if any argument does.

@@ -16,9 +16,9 @@ use crate::Error;
 use crate::context::Context;
 use crate::turns::Turn;
 
-/// No template can define this name: it cannot be told from the template itself.
+/// The name of the top-level template. It is added last, so a `define` of this name cannot replace it.
 const ROOT: &str = "";
-/// Requests can bring their own. Published ones are a few kilobytes.
+/// A request can bring its own template. Published ones are a few kilobytes.
 const MAX_SOURCE_BYTES: usize = 256 << 10;
 
 pub(crate) struct Template {
@@ -52,7 +52,7 @@ impl Template {
         budget::open();
         let data = data::root(slots, turns, context);
         budget::limit(turns.len());
-        functions::set_today(context.now.date());
+        functions::TODAY.set(context.now.date());
         let mut output = Output(String::new());
         match self.program.execute_template_fmt(&mut output, ROOT, &data) {
             Ok(()) => Ok(marks::decode(&output.0)),

@@ -54,7 +54,7 @@ pub(super) fn render(template: &Template, turns: &[Turn], context: Context) -> R
 }
 
 /// Fill-in-the-middle: the user's text comes before the gap, and `suffix` after it.
-pub(super) fn render_gap(
+pub(super) fn render_infill(
     template: &Template,
     turns: &[Turn],
     suffix: &str,

@@ -1,4 +1,4 @@
-//! One chat template, in either language and of either generation, behind one `render`.
+//! One chat template, in Jinja or Go, over messages or over a single prompt, behind one `render`.
 
 mod legacy;
 mod probe;
@@ -64,7 +64,7 @@ impl Template {
         matches!(self.program, Program::Jinja(_)) && !self.is_legacy()
     }
 
-    /// All the text that it spells out.
+    /// All the literal text in its source.
     pub fn literals(&self) -> &str {
         match &self.program {
             Program::Jinja(template) => template.literals(),
@@ -74,7 +74,7 @@ impl Template {
 
     pub fn render(&self, turns: &[Turn], context: Context) -> Result<Text, Error> {
         if let Some(suffix) = &context.conversation.suffix {
-            return legacy::render_gap(self, turns, suffix, context);
+            return legacy::render_infill(self, turns, suffix, context);
         }
         if self.is_legacy() {
             return legacy::render(self, turns, context);
@@ -119,7 +119,8 @@ impl Template {
     }
 }
 
-/// Leaves the turn open. A template that trimmed the tag's space would have trimmed the text's too.
+/// Cuts at `CONTINUE_TAG`, which leaves the last turn open. If the template trimmed the space that ends the
+/// tag, the message's own trailing space is trimmed too.
 fn cut_at_tag(rendered: &Text) -> Result<Text, Error> {
     let Some(at) = rendered.rfind(CONTINUE_TAG.trim_end()) else {
         let reason = "the chat template does not write the last message, so it cannot be continued; \

@@ -13,8 +13,8 @@ const WORD: &str = "PROBE7f3a";
 
 #[derive(Debug, Default)]
 pub(crate) struct TemplateCapabilities {
-    pub content: ContentStyle,
-    /// False for a template that prints no message at all, and so is not expected to.
+    pub content: ContentFormat,
+    /// False for a template that prints no message at all, where a missing one is no error.
     pub shows_messages: bool,
     /// It takes all system text in one variable of its own.
     pub has_system_slot: bool,
@@ -22,15 +22,15 @@ pub(crate) struct TemplateCapabilities {
     pub arguments_as_text: bool,
     pub shows_tools: bool,
     pub shows_images: bool,
-    /// What it writes for an image is told apart by its origin.
+    /// What it writes for an image has the origin `Placeholder`.
     pub marks_images: bool,
-    /// Its own text in the probes, which has the markers that it builds from roles.
+    /// The text that it wrote in the probes. Unlike its literals, this has the markers that it builds from roles.
     pub written: String,
 }
 
 /// The form of content that a template reads.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum ContentStyle {
+pub(crate) enum ContentFormat {
     #[default]
     String,
     Parts,
@@ -55,16 +55,16 @@ pub(super) fn probe_capabilities(template: &mut Template, named_tokens: &Map<Str
     };
     let word = || Chunk::Text(WORD.into());
 
-    let [string, parts] = [ContentStyle::String, ContentStyle::Parts].map(|style| {
-        template.capabilities.content = style;
+    let [string, parts] = [ContentFormat::String, ContentFormat::Parts].map(|format| {
+        template.capabilities.content = format;
         render(template, user(vec![word()])).filter(|text| text.contains(WORD))
     });
     template.capabilities.shows_messages = string.is_some() || parts.is_some();
     template.capabilities.content = match (string.is_some_and(unquoted), parts.is_some_and(unquoted)) {
-        _ if !template.is_standard() => ContentStyle::String,
-        (_, false) => ContentStyle::String,
-        (false, true) => ContentStyle::Parts,
-        (true, true) => ContentStyle::Both,
+        _ if !template.is_standard() => ContentFormat::String,
+        (_, false) => ContentFormat::String,
+        (false, true) => ContentFormat::Parts,
+        (true, true) => ContentFormat::Both,
     };
 
     if matches!(template.program, Program::Go(_)) || template.is_legacy() {
@@ -75,7 +75,7 @@ pub(super) fn probe_capabilities(template: &mut Template, named_tokens: &Map<Str
     }
 
     let with_image = render(template, user(vec![Chunk::Image(Image::default()), word()]));
-    let reads_chunks = template.capabilities.content != ContentStyle::String || !template.is_standard();
+    let reads_chunks = template.capabilities.content != ContentFormat::String || !template.is_standard();
     let without = render(template, user(vec![word()]));
     template.capabilities.shows_images =
         reads_chunks && with_image.as_deref().is_some_and(|text| Some(text) != without.as_deref());
@@ -101,7 +101,7 @@ pub(super) fn probe_capabilities(template: &mut Template, named_tokens: &Map<Str
     }
 }
 
-/// Quotes mean that the template printed the list itself.
+/// Quotes around the word mean that the template printed the whole list of parts, not their text.
 fn unquoted(text: Text) -> bool {
     !text.contains(&format!("'{WORD}'")) && !text.contains(&format!("\"{WORD}\""))
 }

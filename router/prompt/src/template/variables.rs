@@ -4,7 +4,7 @@ use indexmap::IndexSet;
 use tengen_jinja::{Error, Origin, Text, Value, Variables};
 
 use super::Context;
-use super::probe::{ContentStyle, TemplateCapabilities};
+use super::probe::{ContentFormat, TemplateCapabilities};
 use crate::turns::{Part, Turn};
 use crate::{Role, ToolCall};
 
@@ -25,7 +25,7 @@ pub(super) fn for_slots(slots: &[(&str, &Text)], context: Context) -> Result<Var
     Ok(variables)
 }
 
-/// Of two with one name, the later counts.
+/// The variables that every template gets. If a name occurs twice, the later value wins.
 fn shared(context: Context) -> Result<Variables, Error> {
     let conversation = context.conversation;
     let mut variables: Variables = vec![("documents".into(), Value::None), ("tools".into(), Value::None)];
@@ -68,12 +68,12 @@ fn message(turn: &Turn, capabilities: &TemplateCapabilities, image_marker: &str)
     Value::dict(fields)
 }
 
-fn content(turn: &Turn, style: ContentStyle, image_marker: &str) -> Result<Value, Error> {
+fn content(turn: &Turn, format: ContentFormat, image_marker: &str) -> Result<Value, Error> {
     let is_chat_turn = matches!(turn.role, Role::User | Role::Assistant);
-    let as_list = match style {
-        ContentStyle::String => false,
-        ContentStyle::Parts => true,
-        ContentStyle::Both => turn.images().next().is_some() || (turn.listed && is_chat_turn),
+    let as_list = match format {
+        ContentFormat::String => false,
+        ContentFormat::Parts => true,
+        ContentFormat::Both => turn.images().next().is_some() || (turn.listed && is_chat_turn),
     };
     if !as_list {
         return Ok(turn.flattened(image_marker).into());

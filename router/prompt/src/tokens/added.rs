@@ -1,4 +1,4 @@
-//! Cuts text at added tokens as the `tokenizers` crate does, asking about each one first.
+//! Cuts text at added tokens as the `tokenizers` crate does, but only at those that the caller allows.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -16,7 +16,7 @@ pub(super) struct AddedTokens {
     tokens: Vec<(u32, AddedToken)>,
 }
 
-type Piece = (NormalizedString, Option<Vec<Token>>);
+type Split = (NormalizedString, Option<Vec<Token>>);
 
 impl AddedTokens {
     pub fn new(tokenizer: &Tokenizer, normalized: bool) -> tokenizers::Result<Self> {
@@ -39,19 +39,19 @@ impl AddedTokens {
     /// `allowed` gets a token and the bytes of the original text that spell it.
     pub fn split(
         &self,
-        piece: NormalizedString,
+        input: NormalizedString,
         allowed: &impl Fn(u32, Range<usize>) -> bool,
-    ) -> tokenizers::Result<Vec<Piece>> {
-        let text = piece.get();
-        let slice = |bytes| piece.slice(Side::Normalized(bytes)).ok_or("an added token splits a character");
-        let mut pieces = Vec::new();
+    ) -> tokenizers::Result<Vec<Split>> {
+        let text = input.get();
+        let slice = |bytes| input.slice(Side::Normalized(bytes)).ok_or("an added token splits a character");
+        let mut splits = Vec::new();
         let (mut searched, mut taken) = (0, 0);
         while let Some(found) = self.finder.find(Input::new(text).span(searched..text.len())) {
             let (id, token) = &self.tokens[found.pattern()];
             let Range { mut start, mut end } = found.range();
             // A normalizer can give the token a leading space, which is not part of its spelling.
             let padding = token.content.len() - token.content.trim_start_matches([' ', '▁']).len();
-            if !allowed(*id, original_bytes(&piece, (start + padding).min(end - 1)..end)) {
+            if !allowed(*id, original_bytes(&input, (start + padding).min(end - 1)..end)) {
                 searched = text.ceil_char_boundary(start + 1);
                 continue;
             }
@@ -66,28 +66,28 @@ impl AddedTokens {
                 end = text.len() - text[end..].trim_start().len();
             }
             if taken < start {
-                pieces.push((slice(taken..start)?, None));
+                splits.push((slice(taken..start)?, None));
             }
             if start < end {
                 let token = Token::new(*id, String::new(), (0, end - start));
-                pieces.push((slice(start..end)?, Some(vec![token])));
+                splits.push((slice(start..end)?, Some(vec![token])));
             }
             taken = end;
         }
         if taken == 0 {
-            return Ok(vec![(piece, None)]);
+            return Ok(vec![(input, None)]);
         }
         if taken < text.len() {
-            pieces.push((slice(taken..text.len())?, None));
+            splits.push((slice(taken..text.len())?, None));
         }
-        Ok(pieces)
+        Ok(splits)
     }
 }
 
-/// Where these bytes of a normalized piece came from in the whole text.
-pub(super) fn original_bytes(piece: &NormalizedString, bytes: Range<usize>) -> Range<usize> {
-    let (start, end) = piece.offsets_original();
-    piece
+/// Where these bytes of a normalized string came from in the whole text.
+pub(super) fn original_bytes(input: &NormalizedString, bytes: Range<usize>) -> Range<usize> {
+    let (start, end) = input.offsets_original();
+    input
         .convert_offsets(Side::Normalized(bytes))
         .map_or(start..end, |bytes| start + bytes.start..start + bytes.end)
 }

@@ -1,4 +1,4 @@
-//! Says which tokens are control tokens, and in whose text.
+//! Says which tokens are control tokens, and whose text may contain them.
 
 use std::collections::HashMap;
 

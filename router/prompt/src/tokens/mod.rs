@@ -23,8 +23,8 @@ pub(crate) struct Encoder {
     verbatim: AddedTokens,
     normalized: AddedTokens,
     /// What the tokenizer puts before and after a text.
-    opening: Vec<u32>,
-    closing: Vec<u32>,
+    bos: Vec<u32>,
+    eos: Vec<u32>,
 }
 
 impl Encoder {
@@ -33,12 +33,11 @@ impl Encoder {
         tokenizer.with_truncation(None)?.with_padding(None);
         let sample = tokenizer.encode("a", true)?;
         let marked = || sample.get_ids().iter().zip(sample.get_special_tokens_mask());
-        let opening: Vec<u32> = marked().take_while(|(_, added)| **added == 1).map(|(id, _)| *id).collect();
-        let closing =
-            marked().skip(opening.len()).filter(|(_, added)| **added == 1).map(|(id, _)| *id).collect();
+        let bos: Vec<u32> = marked().take_while(|(_, added)| **added == 1).map(|(id, _)| *id).collect();
+        let eos = marked().skip(bos.len()).filter(|(_, added)| **added == 1).map(|(id, _)| *id).collect();
         let (verbatim, normalized) =
             (AddedTokens::new(&tokenizer, false)?, AddedTokens::new(&tokenizer, true)?);
-        Ok(Self { tokenizer: Arc::new(tokenizer), verbatim, normalized, opening, closing })
+        Ok(Self { tokenizer: Arc::new(tokenizer), verbatim, normalized, bos, eos })
     }
 
     pub fn tokenizer(&self) -> &Arc<Tokenizer> {
@@ -90,37 +89,37 @@ impl Encoder {
 
     /// How many tokens `add_bos` and `add_eos` add at most.
     pub fn added_length(&self) -> usize {
-        self.opening.len() + self.closing.len()
+        self.bos.len() + self.eos.len()
     }
 
     pub fn add_bos(&self, prompt: &mut Prompt) {
-        if !prompt.tokens.starts_with(&self.opening) {
-            prompt.tokens.splice(..0, self.opening.iter().copied());
-            prompt.offsets.splice(..0, self.opening.iter().map(|_| 0..0));
+        if !prompt.tokens.starts_with(&self.bos) {
+            prompt.tokens.splice(..0, self.bos.iter().copied());
+            prompt.offsets.splice(..0, self.bos.iter().map(|_| 0..0));
         }
     }
 
     pub fn add_eos(&self, prompt: &mut Prompt) {
-        prompt.tokens.extend(&self.closing);
+        prompt.tokens.extend(&self.eos);
         prompt.offsets.resize(prompt.tokens.len(), prompt.text.len()..prompt.text.len());
     }
 
     /// The library's own stages over the whole text. Encoding the client's text apart would change how it joins
-    /// its neighbours, and give each piece the prefix space of a SentencePiece tokenizer.
+    /// its neighbours, and give each part the prefix space of a SentencePiece tokenizer.
     fn tokenize(&self, text: &Text, controls: &Controls) -> tokenizers::Result<Vec<(u32, Range<usize>)>> {
         let allowed = |id, bytes| controls.allow(id, text.spans_in(bytes));
-        let mut pieces = PreTokenizedString::from(text.as_str());
-        pieces.split(|_, piece| self.verbatim.split(piece, &allowed))?;
-        pieces.split(|_, mut piece| {
+        let mut splits = PreTokenizedString::from(text.as_str());
+        splits.split(|_, split| self.verbatim.split(split, &allowed))?;
+        splits.split(|_, mut split| {
             if let Some(normalizer) = self.tokenizer.get_normalizer() {
-                normalizer.normalize(&mut piece)?;
+                normalizer.normalize(&mut split)?;
             }
-            self.normalized.split(piece, &allowed)
+            self.normalized.split(split, &allowed)
         })?;
         if let Some(pre_tokenizer) = self.tokenizer.get_pre_tokenizer() {
-            pre_tokenizer.pre_tokenize(&mut pieces)?;
+            pre_tokenizer.pre_tokenize(&mut splits)?;
         }
-        pieces.tokenize(|word| {
+        splits.tokenize(|word| {
             let mut tokens = Vec::new();
             for token in self.tokenizer.get_model().tokenize(word.get())? {
                 // The vocabulary itself can hold a control token, and reach it from plain characters.
@@ -137,9 +136,9 @@ impl Encoder {
             }
             Ok(tokens)
         })?;
-        let splits = pieces.into_encoding(None, 0, OffsetType::Byte)?;
-        let offsets = splits.get_offsets().iter().map(|&(start, end)| start..end);
-        Ok(splits.get_ids().iter().copied().zip(offsets).collect())
+        let encoding = splits.into_encoding(None, 0, OffsetType::Byte)?;
+        let offsets = encoding.get_offsets().iter().map(|&(start, end)| start..end);
+        Ok(encoding.get_ids().iter().copied().zip(offsets).collect())
     }
 
     /// Tokenizes one character at a time.
