@@ -20,6 +20,11 @@ fn is_in(class: &Class, c: char) -> bool {
     class.is_match(c.encode_utf8(&mut [0; 4]))
 }
 
+/// Where the character with this index starts, or the end of a text that has fewer.
+pub(crate) fn byte_offset(text: &str, index: usize) -> usize {
+    text.char_indices().nth(index).map_or(text.len(), |(at, _)| at)
+}
+
 pub fn is_space(c: char) -> bool {
     c.is_whitespace() || matches!(c, '\x1c'..='\x1f')
 }
@@ -40,7 +45,7 @@ pub(crate) fn is_decimal(c: char) -> bool {
     if c.is_ascii() { c.is_ascii_digit() } else { is_in(&DECIMAL, c) }
 }
 
-/// Decimals, and raised, lowered and circled digits.
+/// Decimals, and superscript, subscript and circled digits.
 pub(crate) fn is_digit(c: char) -> bool {
     is_decimal(c) || matches!(c, '²' | '³' | '¹' | '⁰' | '⁴'..='⁹' | '₀'..='₉' | '①'..='⑨')
 }

@@ -40,11 +40,7 @@ fn paragraphs(text: &str) -> Vec<Range<usize>> {
         let start = end;
         end += line.len();
         match (open, fence(line)) {
-            (Some(opening), Some((closing, info)))
-                if closing.starts_with(opening) && info.trim().is_empty() =>
-            {
-                open = None;
-            }
+            (Some(opening), Some((closing, ""))) if closing.starts_with(opening) => open = None,
             (Some(_), _) => {}
             (None, Some((opening, _))) => open = Some(opening),
             (None, None) if line.trim().is_empty() => {}
@@ -57,7 +53,7 @@ fn paragraphs(text: &str) -> Vec<Range<usize>> {
     paragraphs
 }
 
-/// Splits a fence line into the fence and what follows it. The line may be in a quote or a list.
+/// Splits a fence line into the fence and its info string. The line may be in a quote or a list.
 fn fence(line: &str) -> Option<(&str, &str)> {
     let mut line = line.trim_start_matches([' ', '\t', '>']);
     let unnumbered = line.trim_start_matches(|c: char| c.is_ascii_digit());
@@ -67,7 +63,7 @@ fn fence(line: &str) -> Option<(&str, &str)> {
     }
     let mark = line.chars().next().filter(|c| matches!(c, '`' | '~'))?;
     let (fence, info) = line.split_at(line.len() - line.trim_start_matches(mark).len());
-    (fence.len() >= 3 && !(mark == '`' && info.contains('`'))).then_some((fence, info))
+    (fence.len() >= 3 && !(mark == '`' && info.contains('`'))).then_some((fence, info.trim()))
 }
 
 fn shorthands(text: &str, paragraph: Range<usize>) -> Vec<Range<usize>> {
@@ -86,7 +82,7 @@ fn shorthands(text: &str, paragraph: Range<usize>) -> Vec<Range<usize>> {
             }
             b'!' if bytes[at..].starts_with(OPENING.as_bytes()) => {
                 let start = at + OPENING.len();
-                match address_length(&text[start..paragraph.end]) {
+                match url_length(&text[start..paragraph.end]) {
                     Some(length) => {
                         found.push(at..start + length + 1);
                         start + length + 1
@@ -100,7 +96,7 @@ fn shorthands(text: &str, paragraph: Range<usize>) -> Vec<Range<usize>> {
     found
 }
 
-/// Where the runs of each length start.
+/// Where the runs of backticks start, by their length.
 fn backtick_runs(bytes: &[u8], mut at: usize) -> HashMap<usize, Vec<usize>> {
     let mut runs: HashMap<usize, Vec<usize>> = HashMap::new();
     while at < bytes.len() {
@@ -117,8 +113,8 @@ fn run_length(bytes: &[u8]) -> usize {
     bytes.iter().take_while(|&&byte| byte == b'`').count()
 }
 
-/// The length of the web address or data URL that `rest` starts with, if the closing parenthesis follows it.
-fn address_length(rest: &str) -> Option<usize> {
+/// The length of the HTTP or data URL that `rest` starts with, if the closing parenthesis follows it.
+fn url_length(rest: &str) -> Option<usize> {
     let has = |scheme: &str| rest.get(..scheme.len()).is_some_and(|start| start.eq_ignore_ascii_case(scheme));
     if !["http://", "https://", "data:"].into_iter().any(has) {
         return None;

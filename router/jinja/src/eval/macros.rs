@@ -3,16 +3,16 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{Kept, Run};
+use super::{Cyclic, Evaluator};
 use crate::args::Args;
-use crate::syntax::ast::{Arguments, Expr, Macro};
-use crate::value::{Closure, Object, Scope};
+use crate::syntax::ast::{Arguments, Expr, Macro, Name};
+use crate::value::{Object, Scope};
 use crate::{Result, Value, fail};
 
-impl Run {
-    pub(super) fn close_over(&mut self, definition: &Arc<Macro>, scope: &Rc<Scope>) -> Result<Value> {
-        self.keep(Kept::Scope(scope.clone()));
-        Value::object(Object::Macro(Closure { definition: definition.clone(), scope: scope.clone() }))
+impl Evaluator {
+    pub(super) fn define_macro(&mut self, definition: &Arc<Macro>, scope: &Rc<Scope>) -> Result<Value> {
+        self.track(Cyclic::Scope(scope.clone()));
+        Value::object(Object::Macro(definition.clone(), scope.clone()))
     }
 
     pub(super) fn call_block(
@@ -23,16 +23,16 @@ impl Run {
         scope: &Rc<Scope>,
     ) -> Result<()> {
         let (callee, mut args) = (self.evaluate(callee, scope)?, self.arguments(arguments, scope)?);
-        args.named.push((caller.name.clone(), self.close_over(caller, scope)?));
+        args.named.push((caller.name.clone(), self.define_macro(caller, scope)?));
         let value = self.call(&callee, args)?;
         self.print(&value)
     }
 
-    pub(super) fn call_macro(&mut self, closure: &Closure, args: Args) -> Result<Value> {
-        let scope = closure.scope.child();
-        self.bind(&closure.definition, args, &scope)?;
+    pub(super) fn call_macro(&mut self, definition: &Macro, outer: &Rc<Scope>, args: Args) -> Result<Value> {
+        let scope = outer.child();
+        self.bind(definition, args, &scope)?;
         let line = self.line;
-        let (output, _) = self.capture(|run| run.block(&closure.definition.body, &scope))?;
+        let (output, _) = self.capture(|this| this.block(&definition.body, &scope))?;
         self.line = line;
         Ok(output)
     }
@@ -46,10 +46,8 @@ impl Run {
             scope.set(name, given.unwrap_or_else(|| Value::Undefined(name.clone())));
         }
         if definition.takes_caller {
-            scope.set(
-                &"caller".into(),
-                args.take_named("caller").unwrap_or(Value::Undefined("caller".into())),
-            );
+            let name = Name::from("caller");
+            scope.set(&name, args.take_named(&name).unwrap_or(Value::Undefined(name.clone())));
         }
         if definition.takes_kwargs {
             scope.set(&"kwargs".into(), Value::dict(args.named_entries())?);

@@ -12,11 +12,11 @@ use crate::python::operators::arithmetic;
 use crate::python::{access, strings};
 use crate::syntax::ast::Operator;
 use crate::value::compare::{equal, order, sort_by_key};
-use crate::value::{Key, Object, Sequence};
+use crate::value::{Key, Object, SeqKind};
 use crate::{Result, Value, budget, chars, fail};
 
 /// Reads an `attribute` argument, such as `"function.name"` or `0`, from each item.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Getter {
     path: Vec<Value>,
     default: Option<Value>,
@@ -69,12 +69,11 @@ pub(super) fn sort(value: &Value, args: Args) -> Result<Value> {
 
 pub(super) fn dictsort(value: &Value, args: Args) -> Result<Value> {
     let [case_sensitive, by, reverse] = args.bind(["case_sensitive", "by", "reverse"])?;
-    let Value::Dict(dict) = value else { return value.unfit("is not a mapping") };
-    let Some(side) = ["key", "value"].into_iter().position({
-        let by = by.text_or("key")?;
-        move |side| side == by.as_str()
-    }) else {
-        return fail("dictsort sorts by \"key\" or \"value\"");
+    let Value::Dict(dict) = value else { return value.type_error("is not a mapping") };
+    let side: usize = match by.text_or("key")?.as_str() {
+        "key" => 0,
+        "value" => 1,
+        _ => return fail("dictsort sorts by \"key\" or \"value\""),
     };
     let getter = Getter { ignore_case: !case_sensitive.flag(false), ..Getter::new(Some(side.into())) };
     Value::list(sort_by_key(pairs(dict)?, |pair| getter.get(pair), reverse.flag(false))?)
@@ -96,7 +95,7 @@ pub(super) fn unique(value: &Value, args: Args) -> Result<Value> {
     Value::generator(kept)
 }
 
-pub(super) fn extreme(value: &Value, args: Args, better: Ordering) -> Result<Value> {
+pub(super) fn min_or_max(value: &Value, args: Args, better: Ordering) -> Result<Value> {
     let getter = key_getter(args)?;
     let mut best: Option<(Value, Value)> = None;
     for item in value.items()?.iter() {
@@ -111,11 +110,7 @@ pub(super) fn extreme(value: &Value, args: Args, better: Ordering) -> Result<Val
 pub(super) fn group_by(value: &Value, args: Args) -> Result<Value> {
     let [attribute, default, case_sensitive] = args.bind(["attribute", "default", "case_sensitive"])?;
     let label = Getter { default: default.given(), ..Getter::new(Some(attribute.required()?)) };
-    let key = Getter {
-        path: label.path.clone(),
-        default: label.default.clone(),
-        ignore_case: !case_sensitive.flag(false),
-    };
+    let key = Getter { ignore_case: !case_sensitive.flag(false), ..label.clone() };
     let mut groups: Vec<Vec<Value>> = Vec::new();
     for item in sort_by_key(value.items()?.to_vec(), |item| key.get(item), false)? {
         match groups.last_mut() {
@@ -123,9 +118,8 @@ pub(super) fn group_by(value: &Value, args: Args) -> Result<Value> {
             _ => groups.push(vec![item]),
         }
     }
-    let labelled = |group: Vec<Value>| {
-        Value::sequence(Sequence::Group, vec![label.get(&group[0])?, Value::list(group)?])
-    };
+    let labelled =
+        |group: Vec<Value>| Value::sequence(SeqKind::Group, vec![label.get(&group[0])?, Value::list(group)?]);
     Value::list(groups.into_iter().map(labelled).collect::<Result<_>>()?)
 }
 
@@ -143,7 +137,7 @@ pub(super) fn first(value: &Value, _: Args) -> Result<Value> {
 pub(super) fn last(value: &Value, _: Args) -> Result<Value> {
     match value {
         Value::Str(_) | Value::Markup(_) => access::item(value, &Value::Int(-1)),
-        Value::Object(_) => value.unfit("is not reversible"),
+        Value::Object(_) => value.type_error("is not reversible"),
         _ => Ok(value.items()?.last().cloned().unwrap_or_else(Value::undefined)),
     }
 }
@@ -168,7 +162,7 @@ pub(super) fn items(value: &Value, _: Args) -> Result<Value> {
     match value {
         Value::Undefined(_) => Value::generator(Vec::new()),
         Value::Dict(dict) => Value::generator(pairs(dict)?),
-        _ => value.unfit("is not a mapping"),
+        _ => value.type_error("is not a mapping"),
     }
 }
 
@@ -187,7 +181,7 @@ pub(super) fn sum(value: &Value, args: Args) -> Result<Value> {
 }
 
 pub(super) fn map(value: &Value, mut args: Args) -> Result<Value> {
-    // Even `none` maps to nothing.
+    // As in Jinja2, any false value, even `none`, counts as an empty list.
     if !value.is_true() {
         return Value::generator(Vec::new());
     }

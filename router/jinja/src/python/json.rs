@@ -2,13 +2,12 @@
 
 use std::fmt::Write;
 
-use super::operators::arithmetic;
+use super::operators::indentation;
 use crate::args::Args;
-use crate::syntax::ast::Operator;
 use crate::text::Text;
 use crate::value::compare::sort_by_key;
 use crate::value::repr::float_repr;
-use crate::value::{Dict, Sequence};
+use crate::value::{Dict, SeqKind};
 use crate::{Result, Value, budget, fail};
 
 struct Style {
@@ -28,13 +27,7 @@ impl Value {
 pub(crate) fn dumps(value: &Value, args: Args) -> Result<Text> {
     let [ensure_ascii, indent, separators, sort_keys] =
         args.bind(["ensure_ascii", "indent", "separators", "sort_keys"])?;
-    let indent = match indent.given() {
-        Some(width) if width.as_text().is_none() => {
-            Some(arithmetic(Operator::Multiply, &" ".into(), &width)?)
-        }
-        text => text,
-    };
-    let indent = indent.map(|indent| indent.to_text()).transpose()?;
+    let indent = indent.given().map(|indent| indentation(indent)?.to_text()).transpose()?;
     let (after_item, after_key) = match separators.given() {
         None => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
         Some(pair) => match &pair.items()?[..] {
@@ -52,7 +45,7 @@ impl Style {
         budget::afford(out.size())?;
         match value {
             Value::Str(text) | Value::Markup(text) => self.write_string(text, out),
-            Value::Seq(Sequence::List | Sequence::Tuple | Sequence::Group, items) => {
+            Value::Seq(SeqKind::List | SeqKind::Tuple | SeqKind::Group, items) => {
                 self.write_all(["[", "]"], items, depth, out, |item, out| self.write(item, depth + 1, out))
             }
             Value::Dict(dict) => self.write_dict(dict, depth, out),
@@ -135,6 +128,6 @@ fn scalar(value: &Value) -> Result<String> {
         Value::Bool(flag) => flag.to_string(),
         Value::Int(number) => number.to_string(),
         Value::Float(number) => float_repr(*number).replace("inf", "Infinity").replace("nan", "NaN"),
-        _ => return value.unfit("is not JSON serializable"),
+        _ => return value.type_error("is not JSON serializable"),
     })
 }

@@ -6,7 +6,7 @@ use super::markup::escape;
 use super::percent;
 use crate::syntax::ast::{Comparison, Operator};
 use crate::text::Text;
-use crate::value::Sequence;
+use crate::value::SeqKind;
 use crate::value::compare::{contains, equal, is_repeatable, mismatch, order};
 use crate::{Result, Value, budget, fail};
 
@@ -23,10 +23,10 @@ pub(crate) fn arithmetic(operator: Operator, left: &Value, right: &Value) -> Res
             budget::afford((a.len() + b.len()) * size_of::<Value>())?;
             Value::sequence(kind.base(), a.iter().chain(b.iter()).cloned().collect())
         }
-        (Subtract, Seq(Sequence::Keys, keys), _) if right.is_iterable() => {
-            let removed = Value::Seq(Sequence::List, right.items()?);
+        (Subtract, Seq(SeqKind::Keys, keys), _) if right.is_iterable() => {
+            let removed = Value::Seq(SeqKind::List, right.items()?);
             let kept = keys.iter().map(|key| Ok((!contains(&removed, key)?).then(|| key.clone())));
-            Value::sequence(Sequence::Keys, kept.filter_map(Result::transpose).collect::<Result<_>>()?)
+            Value::sequence(SeqKind::Keys, kept.filter_map(Result::transpose).collect::<Result<_>>()?)
         }
         (Multiply, ..) if is_repeatable(left) => repeat(left, right.int()?),
         (Multiply, ..) if is_repeatable(right) => repeat(right, left.int()?),
@@ -37,6 +37,11 @@ pub(crate) fn arithmetic(operator: Operator, left: &Value, right: &Value) -> Res
             _ => mismatch(&format!("{operator:?}").to_lowercase(), left, right),
         },
     }
+}
+
+/// An indent is given as a string, or as a number of spaces.
+pub(crate) fn indentation(indent: Value) -> Result<Value> {
+    if indent.as_text().is_some() { Ok(indent) } else { arithmetic(Operator::Multiply, &" ".into(), &indent) }
 }
 
 fn concatenate(left: &Text, right: &Text) -> Result<Text> {
@@ -50,10 +55,8 @@ fn repeat(value: &Value, times: i128) -> Result<Value> {
     let times = if value.is_true() { times.clamp(0, u32::MAX.into()) as usize } else { 0 };
     if let Value::Seq(kind, items) = value {
         budget::afford(size_of_val(items.as_slice()).saturating_mul(times))?;
-        return Value::sequence(
-            kind.base(),
-            items.iter().cycle().take(items.len() * times).cloned().collect(),
-        );
+        let repeated = items.iter().cycle().take(items.len() * times);
+        return Value::sequence(kind.base(), repeated.cloned().collect());
     }
     let text = value.text()?;
     budget::afford(text.size().saturating_mul(times))?;

@@ -3,7 +3,7 @@
 use crate::args::{Args, Parameter};
 use crate::chars::{self, is_line_break, is_space};
 use crate::text::Text;
-use crate::value::Sequence;
+use crate::value::SeqKind;
 use crate::{Result, Value, budget, fail};
 
 pub(super) type Method = fn(&Text, Args) -> Result<Value>;
@@ -99,11 +99,11 @@ pub(crate) fn strip(text: &Text, side: Side, args: Args) -> Result<Text> {
     let [unwanted] = args.bind(["chars"])?;
     let unwanted = unwanted.given().map(|unwanted| unwanted.text().cloned()).transpose()?;
     budget::spend(unwanted.as_ref().map_or(0, |unwanted| unwanted.len() / 64 * (text.len() / 64)))?;
-    let goes = |c: char| unwanted.as_ref().map_or_else(|| is_space(c), |unwanted| unwanted.contains(c));
+    let strips = |c: char| unwanted.as_ref().map_or_else(|| is_space(c), |unwanted| unwanted.contains(c));
     Ok(text.part(match side {
-        Side::Start => text.trim_start_matches(goes),
-        Side::End => text.trim_end_matches(goes),
-        Side::Both => text.trim_matches(goes),
+        Side::Start => text.trim_start_matches(strips),
+        Side::End => text.trim_end_matches(strips),
+        Side::Both => text.trim_matches(strips),
     }))
 }
 
@@ -168,14 +168,14 @@ fn window(text: &str, start: Parameter, end: Parameter) -> Result<Option<(usize,
     let length = text.chars().count() as i128;
     let resolve = |index: i128| if index < 0 { (index + length).max(0) } else { index };
     let (start, end) = (resolve(start.int_or(0)?), resolve(end.int_or(length)?).min(length));
-    let offset = |index: i128| text.char_indices().nth(index as usize).map_or(text.len(), |(at, _)| at);
+    let offset = |index: i128| chars::byte_offset(text, index as usize);
     Ok((start <= end).then(|| (start as usize, &text[offset(start)..offset(end)])))
 }
 
 fn has_affix(text: &Text, args: Args, has: fn(&str, &str) -> bool) -> Result<Value> {
     let [affixes, start, end] = args.bind(["prefix", "start", "end"])?;
     let affixes = match affixes.required()? {
-        Value::Seq(Sequence::Tuple, items) => items.to_vec(),
+        Value::Seq(SeqKind::Tuple, items) => items.to_vec(),
         single => vec![single],
     };
     let part = window(text, start, end)?;
@@ -249,12 +249,8 @@ fn zero_fill(text: &Text, args: Args) -> Result<Value> {
     let [width] = args.bind(["width"])?;
     let (sign, digits) = text.split_at(usize::from(text.starts_with(['+', '-'])));
     let mut filled = text.part(sign);
-    filled.push(&pad(
-        &text.part(digits),
-        Side::Start,
-        width.size_or(0)?.saturating_sub(sign.len()),
-        &"0".into(),
-    )?);
+    let width = width.size_or(0)?.saturating_sub(sign.len());
+    filled.push(&pad(&text.part(digits), Side::Start, width, &"0".into())?);
     Ok(filled.into())
 }
 

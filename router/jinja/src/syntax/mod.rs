@@ -7,41 +7,33 @@ mod statements;
 use std::mem::discriminant;
 use std::ops::Range;
 
-use ast::{Body, Name};
+use ast::Name;
 use minijinja::machinery::{Span, Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 
-use super::{Result, fail};
-use crate::Error;
+use crate::{Error, Result, Template, fail};
 
 /// Keeps the parser, and dropping the tree, within the stack.
 const MAX_DEPTH: usize = 100;
 
-pub(super) struct Parsed {
-    pub body: Body,
-    /// Every variable that is read, once for each place.
-    pub names: Vec<Name>,
-    pub literals: String,
-}
-
-pub(super) fn parse(source: &str) -> Result<Parsed> {
+pub(super) fn parse(source: &str) -> Result<Template> {
     let mut source = source.replace("\r\n", "\n").replace('\r', "\n");
     let lexing = |error: minijinja::Error| {
         let detail = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
         Error::Failed(format!("syntax error: {detail} (line {})", error.line().unwrap_or(1)))
     };
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(lexing)?;
-    while let Some(space) = unusual_space(&source, &syntax) {
+    while let Some(space) = non_ascii_space(&source, &syntax) {
         source.replace_range(space, " ");
     }
     let tokens = tokenize(&source, false, syntax).collect::<std::result::Result<_, _>>().map_err(lexing)?;
     let mut parser = Parser { source: &source, tokens, ..Parser::default() };
     let body = parser.body(&[])?;
-    Ok(Parsed { body, names: parser.names, literals: parser.literals })
+    Ok(Template { body, names: parser.names, literals: parser.literals })
 }
 
-/// The space that stops the lexer, if one does. In a tag Jinja2 takes any, such as a no-break space.
-fn unusual_space(source: &str, syntax: &SyntaxConfig) -> Option<Range<usize>> {
+/// Finds a non-ASCII space in a tag, such as a no-break space. Jinja2 accepts it, and the lexer does not.
+fn non_ascii_space(source: &str, syntax: &SyntaxConfig) -> Option<Range<usize>> {
     let mut start = 0;
     for token in tokenize(source, false, syntax.clone()) {
         let Ok((_, span)) = token else {
@@ -128,7 +120,7 @@ impl<'a> Parser<'a> {
         if self.depth > MAX_DEPTH { self.error("the template is nested too deeply") } else { Ok(()) }
     }
 
-    /// Runs `parse` one level deeper, and comes back up from any levels that it adds.
+    /// Runs `parse` one level deeper, and then restores the depth.
     fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let depth = self.depth;
         self.deepen()?;
@@ -147,6 +139,16 @@ impl<'a> Parser<'a> {
             }
         }
         self.expect(end).map(|()| items)
+    }
+
+    /// One item or more, with `separator` between them.
+    fn separated<T>(&mut self, separator: Token, item: fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        let mut items = vec![item(self)?];
+        while self.sees(&separator) {
+            self.at += 1;
+            items.push(item(self)?);
+        }
+        Ok(items)
     }
 
     fn note_literal(&mut self, text: &str) {

@@ -9,16 +9,16 @@ use std::collections::HashSet;
 use std::fmt;
 
 use gotmpl::TemplateError;
-use gotmpl::parse::{ListNode, Parser};
+use gotmpl::parse::Parser;
 use tengen_jinja::{Text, budget};
 
 use crate::Error;
 use crate::context::Context;
 use crate::turns::Turn;
 
-/// No template can define this name: it cannot be told from the template itself.
+/// The name of the top-level template. It is added last, so a `define` of this name cannot replace it.
 const ROOT: &str = "";
-/// Requests can bring their own. Published ones are a few kilobytes.
+/// A request can bring its own template. Published ones are a few kilobytes.
 const MAX_SOURCE_BYTES: usize = 256 << 10;
 
 pub(crate) struct Template {
@@ -36,8 +36,7 @@ impl Template {
         let mut fields = HashSet::new();
         let mut program = functions::install(gotmpl::Template::new(ROOT));
         let defines = defines.into_iter().map(|define| (define.name.to_string(), define.body));
-        for (name, mut body) in defines.chain([(ROOT.to_owned(), root)]).collect::<Vec<(String, ListNode)>>()
-        {
+        for (name, mut body) in defines.chain([(ROOT.to_owned(), root)]) {
             tree::instrument(&mut body, &mut fields);
             program = program.add_parse_tree(&name, body);
         }
@@ -53,7 +52,7 @@ impl Template {
         budget::open();
         let data = data::root(slots, turns, context);
         budget::limit(turns.len());
-        functions::set_today(context.now.date());
+        functions::TODAY.set(context.now.date());
         let mut output = Output(String::new());
         match self.program.execute_template_fmt(&mut output, ROOT, &data) {
             Ok(()) => Ok(marks::decode(&output.0)),
