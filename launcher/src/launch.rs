@@ -25,15 +25,8 @@ pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
     let cpus = thread::available_parallelism().map_or(1, usize::from);
     if args.environment_details {
         let (version, cuda) = (env!("CARGO_PKG_VERSION"), cfg!(feature = "cuda"));
-        tracing::info!(
-            version,
-            os = env::consts::OS,
-            arch = env::consts::ARCH,
-            cuda,
-            cpus,
-            gpus,
-            "Environment"
-        );
+        let (os, arch) = (env::consts::OS, env::consts::ARCH);
+        tracing::info!(version, os, arch, cuda, cpus, gpus, "Environment");
     }
     // Neither of these should fail only after an hour of downloading.
     drop(tengen_router::server::listen(&args.router.server)?);

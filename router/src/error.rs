@@ -4,6 +4,8 @@ use std::fmt::Display;
 
 use axum::http::StatusCode;
 
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// What went wrong, as far as a client's code can act on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -70,6 +72,11 @@ pub struct Error {
 impl Error {
     pub fn new(kind: Kind, reason: impl Display) -> Self {
         Self { kind, field: None, reason: shortened(reason.to_string()) }
+    }
+
+    /// For work that has panicked.
+    pub fn bug() -> Self {
+        Self::new(Kind::Internal, "the server hit a bug; its log has the details")
     }
 
     /// A bad value in `field`.

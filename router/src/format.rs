@@ -7,7 +7,7 @@ use serde_json::Value;
 use tengen_output::Format;
 use utoipa::ToSchema;
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::pipeline::{MAX_SCHEMA_BYTES, at_most};
 
 /// What the answer must look like.
@@ -55,7 +55,7 @@ impl NamedSchema {
 
 impl ResponseFormat {
     /// `field` is where it was sent.
-    pub fn check(self, field: &'static str) -> Result<Option<(&'static str, Format)>, Error> {
+    pub fn check(self, field: &'static str) -> Result<Option<(&'static str, Format)>> {
         let format = match (self.kind, self.value.or(self.schema), self.json_schema) {
             (_, None, None) if self.properties.is_some() => {
                 Err(Error::invalid("properties", r#"a schema belongs in "json_schema": {"schema": …}"#))
@@ -88,7 +88,7 @@ impl ResponseFormat {
 }
 
 /// A JSON Schema, or a string that holds one.
-pub fn schema(value: Value) -> Result<Format, Error> {
+pub fn schema(value: Value) -> Result<Format> {
     match value {
         Value::Object(_) | Value::Bool(_) => Ok(Format::Schema(value)),
         Value::String(text) => {

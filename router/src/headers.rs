@@ -10,10 +10,10 @@ use crate::pipeline::Run;
 pub fn opening(run: &Run) -> HeaderMap {
     let mut headers = HeaderMap::new();
     let characters: usize = run.prompts.iter().map(|prompt| prompt.characters).sum();
-    let dropped: usize = run.prompts.iter().map(|prompt| prompt.dropped_messages).sum();
+    let dropped: usize = run.prompts.iter().map(|prompt| prompt.dropped).sum();
     set(&mut headers, "x-compute-type", &run.handle.pipeline().compute_type);
     set(&mut headers, "x-compute-characters", characters);
-    set_losses(&mut headers, dropped, run.prompts.iter().map(|prompt| prompt.omitted_parts).sum());
+    set_losses(&mut headers, dropped, run.prompts.iter().map(|prompt| prompt.omitted).sum());
     headers
 }
 

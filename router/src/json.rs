@@ -6,14 +6,14 @@ use serde::de::{self, Deserialize, DeserializeOwned, Deserializer};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, Result};
 
 const MAX_NESTING: usize = 100;
 /// A parsed value takes about 100 bytes however short its text, so a body's size alone bounds too little.
 pub const MAX_VALUES: usize = 1 << 20;
 
 /// Parses a body, whatever its `Content-Type`, to a JSON object. The server calls [`count_values`] first.
-pub fn parse(body: &[u8]) -> Result<Value, Error> {
+pub fn parse(body: &[u8]) -> Result<Value> {
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     let reason = match serde_json::from_slice(body) {
         Ok(object @ Value::Object(_)) => return Ok(object),
@@ -33,7 +33,7 @@ pub fn parse(body: &[u8]) -> Result<Value, Error> {
 }
 
 /// Measures a document before any of it is built.
-pub fn count_values(text: &[u8]) -> Result<usize, Error> {
+pub fn count_values(text: &[u8]) -> Result<usize> {
     let (mut depth, mut values, mut in_string) = (0_usize, 0, false);
     let mut bytes = text.iter();
     while let Some(byte) = bytes.next() {
@@ -46,10 +46,8 @@ pub fn count_values(text: &[u8]) -> Result<usize, Error> {
             _ => continue,
         }
         if depth > MAX_NESTING {
-            return Err(Error::invalid(
-                "",
-                format_args!("the JSON is nested more than {MAX_NESTING} levels deep"),
-            ));
+            let reason = format_args!("the JSON is nested more than {MAX_NESTING} levels deep");
+            return Err(Error::invalid("", reason));
         }
         if values > MAX_VALUES {
             return Err(Error::invalid("", format_args!("the JSON holds more than {MAX_VALUES} values")));
@@ -59,9 +57,7 @@ pub fn count_values(text: &[u8]) -> Result<usize, Error> {
 }
 
 /// Reads a wire type from a `Value` or a `&Value`.
-pub fn read<'de, T: Deserialize<'de>>(
-    value: impl Deserializer<'de, Error = serde_json::Error>,
-) -> Result<T, Error> {
+pub fn read<'de, T: Deserialize<'de>>(value: impl Deserializer<'de, Error = serde_json::Error>) -> Result<T> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let path = error.path().to_string();
         let message = error.into_inner().to_string();
@@ -75,7 +71,7 @@ pub fn read<'de, T: Deserialize<'de>>(
 
 /// Reads a type that flattens `Shared`. Serde loses the paths of flattened fields, so those are first
 /// read on their own, for their errors.
-pub fn read_with<T: DeserializeOwned, Shared: DeserializeOwned>(body: Value) -> Result<T, Error> {
+pub fn read_with<T: DeserializeOwned, Shared: DeserializeOwned>(body: Value) -> Result<T> {
     read::<Shared>(&body)?;
     read(body)
 }

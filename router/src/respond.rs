@@ -4,7 +4,7 @@ use axum::Json;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 
-use crate::error::Error;
+use crate::error::Result;
 use crate::headers;
 use crate::pipeline::{Answer, Run, off_thread};
 
@@ -12,7 +12,7 @@ use crate::pipeline::{Answer, Run, off_thread};
 pub async fn collected(
     mut run: Run,
     write: impl FnOnce(Vec<Answer>, &Run) -> Response + Send + 'static,
-) -> Result<Response, Error> {
+) -> Result<Response> {
     let answers = run.collect().await?;
     off_thread(move || Ok((headers::closing(&run), write(answers, &run)).into_response())).await
 }

@@ -11,7 +11,7 @@ use axum::{Extension, Router};
 use serde_json::Value;
 
 use crate::dialect::{Dialect, Dialects};
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, Result};
 use crate::pipeline::Purpose::{Generate, Inspect};
 use crate::pipeline::{Pipeline, Purpose, RequestHandle};
 use crate::server::RequestRecord;
@@ -60,7 +60,7 @@ pub fn routes(pipeline: Pipeline) -> Router {
 /// Takes a permit, parses the JSON, and spells any error in the path's dialect.
 fn with_body<F>(purpose: Purpose, handler: fn(RequestHandle, Value) -> F) -> MethodRouter<Arc<Pipeline>>
 where
-    F: Future<Output = Result<Response, Error>> + Send + 'static,
+    F: Future<Output = Result<Response>> + Send + 'static,
 {
     post(move |State(pipeline), Extension::<RequestRecord>(record), uri: Uri, body: Bytes| async move {
         let answer = async {

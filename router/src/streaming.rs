@@ -12,7 +12,7 @@ use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
 use crate::dialect::Dialect;
-use crate::error::Error;
+use crate::error::Result;
 use crate::headers;
 use crate::pipeline::{Run, Update};
 
@@ -72,7 +72,7 @@ struct Writer<E> {
 impl<E: Encoder> Writer<E> {
     /// Waits for something to write. The run is dropped before its last bytes go out, so that a
     /// client who has read them can start another at once.
-    async fn write(mut self, mut ready: Option<Result<Update, Error>>) -> (Vec<u8>, Option<Self>) {
+    async fn write(mut self, mut ready: Option<Result<Update>>) -> (Vec<u8>, Option<Self>) {
         let mut out = Frames { dialect: self.dialect, bytes: Vec::with_capacity(512) };
         let deadline = Instant::now() + KEEP_ALIVE;
         loop {
@@ -105,11 +105,7 @@ impl<E: Encoder> Writer<E> {
     }
 }
 
-pub async fn respond(
-    dialect: &'static Dialect,
-    mut run: Run,
-    encoder: impl Encoder,
-) -> Result<Response, Error> {
+pub async fn respond(dialect: &'static Dialect, mut run: Run, encoder: impl Encoder) -> Result<Response> {
     let first = if dialect.framing.keep_alive.is_none() { run.next().await.transpose()? } else { None };
     let opening = headers::opening(&run);
     let start = (Some(Writer { run, encoder, dialect }), first.map(Ok));

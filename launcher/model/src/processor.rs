@@ -32,18 +32,11 @@ impl ModelFolder<'_> {
             nested => (nested.clone(), PROCESSOR),
         };
         if !settings.is_object() {
-            return Err(FileError::new(
-                settings_file,
-                "a vision model needs its image settings in this file",
-            ));
+            let reason = "a vision model needs its image settings in this file";
+            return Err(FileError::new(settings_file, reason));
         }
-        Ok(ProcessorFiles {
-            config,
-            processor,
-            tokenizer: self.settings(TOKENIZER_CONFIG)?,
-            settings,
-            settings_file,
-        })
+        let tokenizer = self.settings(TOKENIZER_CONFIG)?;
+        Ok(ProcessorFiles { config, processor, tokenizer, settings, settings_file })
     }
 
     /// A missing file reads as null, where every setting is omitted.

@@ -1,5 +1,7 @@
 //! Why a request's tools or format cannot be served.
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// A fault in the request, found before anything is queued.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

@@ -20,6 +20,7 @@ mod vocabulary;
 pub use aliases::{ChatPlan, Template, ToolChoice, ToolSettings, plan_chat};
 pub use detokenizer::Detokenizer;
 pub use error::Error;
+use error::Result;
 pub use event::{Call, Event, Reply, Stop};
 pub use grammar::{Format, Matcher};
 pub use parser::Parser;

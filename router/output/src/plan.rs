@@ -11,7 +11,7 @@ use crate::calls::{CallReader, CallRules, ValueEncoding};
 use crate::grammar::{Compiler, Grammar, Schema};
 use crate::reasoning::{Splitter, Thinking};
 use crate::stops::Stops;
-use crate::{Detokenizer, Error, Format, Matcher, Parser, Vocabulary};
+use crate::{Detokenizer, Error, Format, Matcher, Parser, Result, Vocabulary};
 
 /// Enough of a prompt's last tokens to hold a tag such as `<think>`, even at one byte a token.
 const TAIL_TOKENS: usize = 16;
@@ -82,7 +82,7 @@ impl Planner {
     }
 
     /// Blocks while it compiles a grammar, if the reply needs one.
-    pub fn plan(&self, settings: ReplySettings) -> Result<ReplyPlan, Error> {
+    pub fn plan(&self, settings: ReplySettings) -> Result<ReplyPlan> {
         let ReplySettings { prompt, chat, stops, keep_stop, format } = settings;
         let new_turn = chat.as_ref().is_some_and(|chat| chat.continued.is_none());
         // A new turn is a text of its own. Anything else goes on from the prompt's last word.
@@ -140,7 +140,7 @@ impl Planner {
         }
     }
 
-    fn compile(&self, grammar: &Grammar) -> Result<Matcher, Error> {
+    fn compile(&self, grammar: &Grammar) -> Result<Matcher> {
         let compile = || {
             let markers = [&self.think_markers[..], &self.call_markers[..]].concat();
             let compiler = self.compiler.get_or_init(|| Compiler::new(&self.vocabulary, &markers));
@@ -155,7 +155,7 @@ impl Planner {
 }
 
 /// With `loose`, functions that are not strict take any object: their schemas were never promised to hold.
-fn argument_schemas(calls: &CallPlan, loose: bool) -> Result<Vec<Schema>, Error> {
+fn argument_schemas(calls: &CallPlan, loose: bool) -> Result<Vec<Schema>> {
     let schema = |function: &Function| match loose && !function.strict {
         true => Schema::new(&json!({"type": "object"})).map_err(Error::Format),
         false => {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use tengen_jinja::{Origin, Text};
 
 use crate::turns::{Annotated, Part, Piece, PieceKind, Turn};
-use crate::{Conversation, Error, Role};
+use crate::{Conversation, Error, Result, Role};
 
 /// The pieces of which no byte is in `rendered`.
 pub(crate) fn missing_pieces(annotated: &Annotated, rendered: &Text) -> Vec<u32> {
@@ -53,7 +53,7 @@ pub(crate) fn place_images(
     turns: &[Turn],
     marker: &str,
     conversation: &Conversation,
-) -> Result<Vec<(Range<usize>, usize)>, Error> {
+) -> Result<Vec<(Range<usize>, usize)>> {
     let sent: Vec<u32> = turns.iter().flat_map(Turn::images).collect();
     if sent.is_empty() {
         return Ok(Vec::new());
@@ -78,11 +78,7 @@ pub(crate) fn place_images(
 }
 
 /// With no model there is no marker to look for, only what the template wrote for each image.
-pub(crate) fn check_images(
-    rendered: &Text,
-    turns: &[Turn],
-    conversation: &Conversation,
-) -> Result<(), Error> {
+pub(crate) fn check_images(rendered: &Text, turns: &[Turn], conversation: &Conversation) -> Result<()> {
     let shown: HashSet<u32> = rendered.spans().iter().filter_map(|span| image_of(span.origin)).collect();
     match turns.iter().flat_map(Turn::images).find(|image| !shown.contains(image)) {
         Some(image) => Err(lost_image(image, conversation)),

@@ -1,5 +1,7 @@
 //! What can go wrong, in words for the user.
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// Why a request has no prompt. Each is the client's to fix.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

@@ -30,6 +30,7 @@ mod wire;
 
 pub use aliases::{Dialect, Sight};
 pub use conversation::{Chunk, Content, Conversation, Detail, Image, LayoutPolicy, Message, Role, ToolCall};
+use error::Result;
 pub use error::{Error, excerpt};
 pub use options::{MergeMessages, PromptOptions, SystemPlacement};
 pub use prompt::{ImageSlot, Prompt};

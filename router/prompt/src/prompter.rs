@@ -12,7 +12,8 @@ use crate::prompt::{ImageSlot, Prompt};
 use crate::renderer::warn_about;
 use crate::tokens::{Controls, Encoder};
 use crate::{
-    Chunk, Content, Conversation, Error, LoadError, PromptOptions, Renderer, Role, VisionSupport, truncate,
+    Chunk, Content, Conversation, Error, LoadError, PromptOptions, Renderer, Result, Role, VisionSupport,
+    truncate,
 };
 
 pub struct Prompter {
@@ -64,18 +65,11 @@ impl Prompter {
     }
 
     /// The prompt for a conversation that `Renderer::accept` has seen. `expansions` has one text for each image.
-    pub fn chat(
-        &self,
-        conversation: &Conversation,
-        expansions: &[&str],
-        limit: Limit,
-    ) -> Result<Prompt, Error> {
+    pub fn chat(&self, conversation: &Conversation, expansions: &[&str], limit: Limit) -> Result<Prompt> {
         self.renderer.check_vision(conversation.images().next())?;
         let template = self.renderer.template_for(conversation)?;
-        let own_controls = conversation
-            .go_template
-            .as_ref()
-            .map(|source| Controls::new(&self.encoder, source, self.image_token));
+        let of_template = |source| Controls::new(&self.encoder, source, self.image_token);
+        let own_controls = conversation.go_template.as_deref().map(of_template);
         let controls = own_controls.as_ref().unwrap_or(&self.controls);
         let mut omitted = Vec::new();
         let mut attempt = |start: usize| {
@@ -107,7 +101,7 @@ impl Prompter {
         expansions: &[&str],
         add_special_tokens: bool,
         limit: Limit,
-    ) -> Result<Prompt, Error> {
+    ) -> Result<Prompt> {
         self.renderer.check_vision(content.images().next())?;
         let (mut text, mut markers) = (Text::default(), Vec::new());
         match content {
@@ -163,11 +157,7 @@ impl Prompter {
 type Places = Vec<(Range<usize>, usize)>;
 
 /// Puts each image's expansion in place of its marker, and says where it landed.
-fn expand(
-    text: &Text,
-    markers: &[(Range<usize>, usize)],
-    expansions: &[&str],
-) -> Result<(Text, Places), Error> {
+fn expand(text: &Text, markers: &[(Range<usize>, usize)], expansions: &[&str]) -> Result<(Text, Places)> {
     let (mut expanded, mut places) = (Text::default(), Vec::new());
     let mut at = 0;
     for (marker, image) in markers {
@@ -194,7 +184,7 @@ fn keep_last(prompt: &mut Prompt, count: usize, places: &mut Places) {
     prompt.offsets.drain(..cut);
 }
 
-fn check_length(prompt: &Prompt, limit: Limit) -> Result<(), Error> {
+fn check_length(prompt: &Prompt, limit: Limit) -> Result<()> {
     if prompt.tokens.len() > limit.tokens {
         return Err(Error::TooLong { tokens: prompt.tokens.len(), limit: limit.tokens, estimated: false });
     }

@@ -16,8 +16,8 @@ use crate::template::Template;
 use crate::tools::{ChatPlan, ProbedTemplate, ToolProbes, ToolSettings, ToolSupport};
 use crate::turns::{Annotated, Turn};
 use crate::{
-    Content, Conversation, Error, LoadError, MergeMessages, PromptOptions, Role, SystemPlacement, audit,
-    markdown, tools,
+    Content, Conversation, Error, LoadError, MergeMessages, PromptOptions, Result, Role, SystemPlacement,
+    audit, markdown, tools,
 };
 
 /// Stands for an image when there is no model to say what does.
@@ -89,10 +89,8 @@ impl Renderer {
                 "The model has no chat template, so chats become a plain Q:/A: transcript. \
                  Give one with --chat-template FILE."
             );
-            TemplateSource {
-                text: include_str!("template/transcript.jinja").into(),
-                file: "built-in template".into(),
-            }
+            let text = include_str!("template/transcript.jinja").into();
+            TemplateSource { text, file: "built-in template".into() }
         });
         let compile = |TemplateSource { text, file }: TemplateSource| {
             if text.trim().is_empty() {
@@ -156,7 +154,7 @@ impl Renderer {
     }
 
     /// The first step for a chat: reads the markdown shorthand, and refuses what the model cannot do.
-    pub fn accept(&self, conversation: &mut Conversation) -> Result<(), Error> {
+    pub fn accept(&self, conversation: &mut Conversation) -> Result<()> {
         if conversation.messages.is_empty() {
             return Err(Error::invalid("messages", "is empty; send at least one message"));
         }
@@ -167,19 +165,15 @@ impl Renderer {
             return Err(Error::invalid("continue_final_message", reason));
         }
         if let Some(name) = RESERVED_KWARGS.iter().find(|name| conversation.kwargs.contains_key(**name)) {
-            return Err(Error::invalid(
-                format!("chat_template_kwargs.{name}"),
-                "belongs at the top of the request",
-            ));
+            let reason = "belongs at the top of the request";
+            return Err(Error::invalid(format!("chat_template_kwargs.{name}"), reason));
         }
         conversation.suffix.take_if(|suffix| suffix.is_empty());
         if conversation.suffix.is_some() {
             let template = self.template_for(conversation)?;
             if !template.reads("suffix") || !template.reads("prompt") {
-                return Err(Error::invalid(
-                    "suffix",
-                    "this model does not support insert: its template has no suffix",
-                ));
+                let reason = "this model does not support insert: its template has no suffix";
+                return Err(Error::invalid("suffix", reason));
             }
         }
         for message in conversation.messages.iter_mut().filter(|message| message.role == Role::User) {
@@ -196,11 +190,7 @@ impl Renderer {
     }
 
     /// The second step for a chat: checks the tools, and rewrites whatever of them the template would lose.
-    pub fn plan_chat(
-        &self,
-        conversation: &mut Conversation,
-        settings: &ToolSettings,
-    ) -> Result<ChatPlan, Error> {
+    pub fn plan_chat(&self, conversation: &mut Conversation, settings: &ToolSettings) -> Result<ChatPlan> {
         let sent_tools = !conversation.tools.is_empty();
         tools::plan(conversation, settings, self.source(sent_tools), |chat| {
             self.tool_support(chat, sent_tools)
@@ -223,20 +213,20 @@ impl Renderer {
     }
 
     /// The prompt for an accepted conversation, with one marker for each image.
-    pub fn render(&self, conversation: &Conversation) -> Result<String, Error> {
+    pub fn render(&self, conversation: &Conversation) -> Result<String> {
         let rendering = self.compose(&*self.template_for(conversation)?, conversation, 0)?;
         warn_about(&rendering.omitted);
         Ok(rendering.text.into_string())
     }
 
     /// What the template makes of the messages as they are: nothing is merged, moved or checked.
-    pub fn render_as_sent(&self, conversation: &Conversation) -> Result<String, Error> {
+    pub fn render_as_sent(&self, conversation: &Conversation) -> Result<String> {
         let template = self.template_for(conversation)?;
         let turns = arrange(&template, Layout::AS_SENT, &Annotated::new(conversation, 0));
         template.render(&turns, self.context(conversation)).map(Text::into_string)
     }
 
-    pub(crate) fn check_vision(&self, first: Option<&crate::Image>) -> Result<(), Error> {
+    pub(crate) fn check_vision(&self, first: Option<&crate::Image>) -> Result<()> {
         match first {
             Some(image) if !self.takes_images => {
                 let reason =
@@ -262,7 +252,7 @@ impl Renderer {
         texts.chain(self.named_tokens.values().filter_map(Value::as_str)).collect::<Vec<_>>().join("\0")
     }
 
-    pub(crate) fn template_for(&self, conversation: &Conversation) -> Result<Arc<Template>, Error> {
+    pub(crate) fn template_for(&self, conversation: &Conversation) -> Result<Arc<Template>> {
         match &conversation.go_template {
             Some(source) => Template::go(source.clone())
                 .map(Arc::new)
@@ -287,7 +277,7 @@ impl Renderer {
         template: &Template,
         conversation: &Conversation,
         start: usize,
-    ) -> Result<Rendering, Error> {
+    ) -> Result<Rendering> {
         let as_sent = self.first_whole_layout(template, conversation, start);
         if matches!(as_sent, Err(Error::Template(_)))
             && !self.is_exact()
@@ -303,7 +293,7 @@ impl Renderer {
         template: &Template,
         conversation: &Conversation,
         start: usize,
-    ) -> Result<Rendering, Error> {
+    ) -> Result<Rendering> {
         let merge = match self.options.merge_messages {
             // A legacy template has no place for a second prompt in a row.
             MergeMessages::Auto if template.is_legacy() => MergeMessages::Always,
@@ -332,7 +322,7 @@ impl Renderer {
         annotated: &Annotated,
         turns: &[Turn],
         conversation: &Conversation,
-    ) -> Result<Rendering, Error> {
+    ) -> Result<Rendering> {
         let context = self.context(conversation);
         let text = template.render(turns, context)?;
         let mut missing = audit::missing_pieces(annotated, &text);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::{Error, Message, Prompt, Role};
+use crate::{Error, Message, Prompt, Result, Role};
 
 /// Interpolating by size nearly always ends the search within this many tries. After that it bisects.
 const GUESSES: usize = 6;
@@ -10,10 +10,7 @@ const GUESSES: usize = 6;
 const MESSAGE_OVERHEAD: usize = 24;
 
 /// Calls `attempt` with the index of the first message to keep, and returns the longest result that fits.
-pub(crate) fn fit(
-    messages: &[Message],
-    mut attempt: impl FnMut(usize) -> Result<Prompt, Error>,
-) -> Result<Prompt, Error> {
+pub(crate) fn fit(messages: &[Message], mut attempt: impl FnMut(usize) -> Result<Prompt>) -> Result<Prompt> {
     let mut outcome = attempt(0);
     let (limit, whole) = match outcome {
         Err(Error::TooLong { tokens, limit, .. }) => (limit, tokens),

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use tengen_prompt::{Content, Image, Message, Role, ToolCall};
 use utoipa::ToSchema;
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 
 #[derive(Deserialize, ToSchema)]
 pub struct OllamaMessage {
@@ -35,7 +35,7 @@ pub struct OllamaFunction {
 }
 
 impl OllamaMessage {
-    pub fn check(self, index: usize) -> Result<Message, Error> {
+    pub fn check(self, index: usize) -> Result<Message> {
         let path = format!("messages[{index}]");
         let role = Role::parse(&self.role).ok_or_else(|| {
             Error::invalid(format_args!("{path}.role"), "expected one of system, user, assistant, tool")
@@ -48,10 +48,8 @@ impl OllamaMessage {
         };
         let tool_calls: Vec<_> = self.tool_calls.into_iter().flatten().map(call).collect();
         if role != Role::Assistant && !tool_calls.is_empty() {
-            return Err(Error::invalid(
-                format_args!("{path}.tool_calls"),
-                "only an assistant message can call tools",
-            ));
+            let reason = "only an assistant message can call tools";
+            return Err(Error::invalid(format_args!("{path}.tool_calls"), reason));
         }
         Ok(Message {
             role,

@@ -13,7 +13,7 @@ use serde_json::Value;
 use self::dialect::{DIALECT, OllamaError};
 use self::reply::{Lines, OllamaResponse, ReplyOptions};
 use self::request::{OllamaChatRequest, OllamaGenerateRequest, Task};
-use crate::error::Error;
+use crate::error::Result;
 use crate::pipeline::{Request, RequestHandle};
 use crate::{respond, streaming};
 
@@ -28,7 +28,7 @@ use crate::{respond, streaming};
         (status = "4XX", description = "The request is refused", body = OllamaError),
     ),
 )]
-pub async fn chat(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+pub async fn chat(handle: RequestHandle, body: Value) -> Result<Response> {
     let (task, wanted) = handle.read(|pipeline| request::parse_chat(body, pipeline)).await?;
     answer(handle, task, wanted).await
 }
@@ -44,7 +44,7 @@ pub async fn chat(handle: RequestHandle, body: Value) -> Result<Response, Error>
         (status = "4XX", description = "The request is refused", body = OllamaError),
     ),
 )]
-pub async fn generate(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+pub async fn generate(handle: RequestHandle, body: Value) -> Result<Response> {
     let (task, wanted) = handle.read(|pipeline| request::parse_generate(body, pipeline)).await?;
     answer(handle, task, wanted).await.map_err(|mut error| {
         // The messages were made from the prompt, and the client knows nothing of them.
@@ -55,7 +55,7 @@ pub async fn generate(handle: RequestHandle, body: Value) -> Result<Response, Er
     })
 }
 
-async fn answer(handle: RequestHandle, task: Task, wanted: ReplyOptions) -> Result<Response, Error> {
+async fn answer(handle: RequestHandle, task: Task, wanted: ReplyOptions) -> Result<Response> {
     let run = match task {
         Task::Nothing(reason) => return Ok(respond::json(wanted.nothing(reason))),
         Task::Render(input, settings) => {

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::error::Error;
+use crate::error::Result;
 use crate::json::{self, Strings};
 use crate::numbers::{Integer, Penalty, Probability, RepetitionPenalty, Temperature};
 use crate::options::RequestOptions;
@@ -50,7 +50,7 @@ impl Options {
         }
     }
 
-    pub fn check(self, limits: &RequestOptions) -> Result<Settings, Error> {
+    pub fn check(self, limits: &RequestOptions) -> Result<Settings> {
         let positive =
             |value: Option<Integer>| value.map(|value| value.or_off() as usize).filter(|&count| count > 0);
         let context = positive(self.num_ctx);

@@ -96,11 +96,8 @@ fn is_zero(number: &u64) -> bool {
 
 impl ReplyOptions {
     fn line(&self, reply: OllamaReply) -> OllamaResponse<'_> {
-        let line = OllamaResponse {
-            model: &self.model,
-            created_at: Timestamp::now().to_string(),
-            ..Default::default()
-        };
+        let created_at = Timestamp::now().to_string();
+        let line = OllamaResponse { model: &self.model, created_at, ..Default::default() };
         match self.route {
             Route::Chat => {
                 OllamaResponse { message: Some(OllamaReply { role: "assistant", ..reply }), ..line }
@@ -133,13 +130,8 @@ pub struct Lines {
 
 impl Lines {
     pub fn new(wanted: ReplyOptions) -> Self {
-        Self {
-            wanted,
-            reply: OllamaReply::default(),
-            open_call: None,
-            unsent: Vec::new(),
-            generated: Vec::new(),
-        }
+        let (reply, open_call, unsent, generated) = Default::default();
+        Self { wanted, reply, open_call, unsent, generated }
     }
 
     pub fn whole(&mut self, answer: Answer, run: &Run) -> OllamaResponse<'_> {

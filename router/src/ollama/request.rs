@@ -4,14 +4,14 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use tengen_output::Format;
-use tengen_prompt::{Conversation, LayoutPolicy, Message, Role, ToolChoice, ToolSettings};
+use tengen_prompt::{Conversation, LayoutPolicy, Message, Role, ToolSettings};
 use tengen_proto::Logprobs;
 use utoipa::ToSchema;
 
 use super::message::{self, OllamaMessage};
 use super::options::Options;
 use super::reply::{ReplyOptions, Route};
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::numbers::Integer;
 use crate::pipeline::{Chat, Input, Pipeline, Raw, Settings, model_name};
 use crate::{format, json};
@@ -79,7 +79,7 @@ pub enum Task {
 }
 
 /// Field names match in any letter case.
-fn read<T: DeserializeOwned>(mut body: Value) -> Result<T, Error> {
+fn read<T: DeserializeOwned>(mut body: Value) -> Result<T> {
     json::fold_keys(&mut body);
     for message in items(&mut body, "messages") {
         json::fold_keys(message);
@@ -100,7 +100,7 @@ fn fold_function(tool: &mut Value) {
     tool.get_mut("function").into_iter().for_each(json::fold_keys);
 }
 
-pub fn parse_chat(body: Value, pipeline: &Pipeline) -> Result<(Task, ReplyOptions), Error> {
+pub fn parse_chat(body: Value, pipeline: &Pipeline) -> Result<(Task, ReplyOptions)> {
     let OllamaChatRequest { messages, tools, common } = read(body)?;
     let messages = messages.into_iter().flatten().enumerate().map(|(index, message)| message.check(index));
     let messages: Vec<_> = messages.collect::<Result<_, _>>()?;
@@ -109,7 +109,7 @@ pub fn parse_chat(body: Value, pipeline: &Pipeline) -> Result<(Task, ReplyOption
     common.task(input.transpose()?, Route::Chat, pipeline)
 }
 
-pub fn parse_generate(body: Value, pipeline: &Pipeline) -> Result<(Task, ReplyOptions), Error> {
+pub fn parse_generate(body: Value, pipeline: &Pipeline) -> Result<(Task, ReplyOptions)> {
     let fields: OllamaGenerateRequest = read(body)?;
     let [prompt, system, template, suffix] = [fields.prompt, fields.system, fields.template, fields.suffix]
         .map(|text| text.filter(|text| !text.is_empty()));
@@ -141,7 +141,7 @@ pub fn parse_generate(body: Value, pipeline: &Pipeline) -> Result<(Task, ReplyOp
 }
 
 impl OllamaFields {
-    fn model(&self, pipeline: &Pipeline) -> Result<String, Error> {
+    fn model(&self, pipeline: &Pipeline) -> Result<String> {
         Ok(model_name(self.model.clone())?.unwrap_or_else(|| pipeline.model.id.clone()))
     }
 
@@ -150,23 +150,18 @@ impl OllamaFields {
         self.model(pipeline).map_or_else(|error| error, lacking)
     }
 
-    fn chat(
-        &self,
-        conversation: Conversation,
-        context: Vec<u32>,
-        pipeline: &Pipeline,
-    ) -> Result<Input, Error> {
+    fn chat(&self, conversation: Conversation, context: Vec<u32>, pipeline: &Pipeline) -> Result<Input> {
         let kwargs = self.thinking(conversation.go_template.is_some(), pipeline)?;
         Ok(Input::Chat(Box::new(Chat {
             conversation: Conversation { kwargs, ..conversation }.with_layout(LayoutPolicy::Merged),
-            tools: ToolSettings { choice: ToolChoice::Auto, parallel: true },
+            tools: ToolSettings::default(),
             truncate: self.truncate.unwrap_or(true),
             context,
         })))
     }
 
     /// The template variables that `think` stands for.
-    fn thinking(&self, own_template: bool, pipeline: &Pipeline) -> Result<Map<String, Value>, Error> {
+    fn thinking(&self, own_template: bool, pipeline: &Pipeline) -> Result<Map<String, Value>> {
         let able = pipeline.renderer().capabilities().thinking;
         let mut variables = Map::new();
         let wanted = match &self.think {
@@ -178,10 +173,8 @@ impl OllamaFields {
                 true
             }
             Some(_) => {
-                return Err(Error::invalid(
-                    "think",
-                    r#"expected true, false, "low", "medium", "high" or "max""#,
-                ));
+                let reason = r#"expected true, false, "low", "medium", "high" or "max""#;
+                return Err(Error::invalid("think", reason));
             }
         };
         if wanted && !able && !own_template {
@@ -192,19 +185,10 @@ impl OllamaFields {
         Ok(variables)
     }
 
-    fn task(
-        self,
-        input: Option<Input>,
-        route: Route,
-        pipeline: &Pipeline,
-    ) -> Result<(Task, ReplyOptions), Error> {
+    fn task(self, input: Option<Input>, route: Route, pipeline: &Pipeline) -> Result<(Task, ReplyOptions)> {
         let logprobs = self.logprobs.unwrap_or(false);
-        let wanted = ReplyOptions {
-            route,
-            model: self.model(pipeline)?,
-            stream: self.stream.unwrap_or(true),
-            logprobs,
-        };
+        let stream = self.stream.unwrap_or(true);
+        let wanted = ReplyOptions { route, model: self.model(pipeline)?, stream, logprobs };
         let mut settings =
             self.options.unwrap_or_default().check(&pipeline.options).map_err(|error| error.at("options"))?;
         let kind = if logprobs { Logprobs::Model } else { Logprobs::None };

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 use tengen_output::Event;
+use tengen_proto::Token;
 use utoipa::ToSchema;
 
 use super::envelope::{ChunkHeader, FinishReason};
@@ -69,6 +70,12 @@ struct ChatLogprobs {
     content: Vec<TokenLogprob>,
 }
 
+impl ChatLogprobs {
+    fn new<'a>(tokens: impl IntoIterator<Item = &'a Token>, run: &Run) -> Self {
+        Self { content: logprobs::list(tokens, run.vocabulary()) }
+    }
+}
+
 impl ChatChoice {
     pub fn new(index: usize, answer: &Answer, wanted: ReplyOptions, run: &Run) -> Self {
         let reply = answer.reply();
@@ -81,21 +88,11 @@ impl ChatChoice {
         });
         let mut tool_calls: Vec<_> = calls.collect();
         let function_call = tool_calls.pop_if(|_| wanted.functions).map(|call| call.function);
-        let vocabulary = run.vocabulary();
-        Self {
-            index,
-            message: AssistantMessage {
-                role: "assistant",
-                content,
-                reasoning_content: reply.reasoning,
-                tool_calls,
-                function_call,
-            },
-            logprobs: wanted
-                .logprobs
-                .then(|| ChatLogprobs { content: logprobs::list(answer.tokens(), vocabulary) }),
-            finish_reason: wanted.reason(answer.end.finish),
-        }
+        let reasoning_content = reply.reasoning;
+        let message =
+            AssistantMessage { role: "assistant", content, reasoning_content, tool_calls, function_call };
+        let logprobs = wanted.logprobs.then(|| ChatLogprobs::new(answer.tokens(), run));
+        Self { index, message, logprobs, finish_reason: wanted.reason(answer.end.finish) }
     }
 }
 
@@ -169,8 +166,8 @@ impl Encoder for ChatEncoder {
         if !std::mem::replace(&mut self.begun[index], true) {
             send(Delta { role: Some("assistant"), ..Delta::text(String::new()) }, None, None);
         }
-        let mut logprobs = (self.wanted.logprobs && !update.tokens.is_empty())
-            .then(|| ChatLogprobs { content: logprobs::list(&update.tokens, run.vocabulary()) });
+        let scored = self.wanted.logprobs && !update.tokens.is_empty();
+        let mut logprobs = scored.then(|| ChatLogprobs::new(&update.tokens, run));
         for delta in update.events.into_iter().filter_map(|event| Delta::of(event, self.wanted)) {
             send(delta, logprobs.take(), None);
         }

@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 use super::chat_reply::ReplyOptions;
 use super::sampling::{Delivery, SamplingFields, refuse_foreign_fields};
 use super::tools::{self, ChosenTools, Tool};
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::json;
 use crate::numbers::Integer;
 use crate::options::RequestOptions;
@@ -68,7 +68,7 @@ pub struct ParsedChat {
     pub delivery: Delivery,
 }
 
-pub fn parse(body: Value, limits: &RequestOptions) -> Result<ParsedChat, Error> {
+pub fn parse(body: Value, limits: &RequestOptions) -> Result<ParsedChat> {
     refuse_foreign_fields(&body)?;
     let fields: ChatRequest = json::read_with::<_, SamplingFields>(body)?;
     let unsupported = [
@@ -98,10 +98,8 @@ pub fn parse(body: Value, limits: &RequestOptions) -> Result<ParsedChat, Error> 
     };
     if let Some(effort) = fields.reasoning_effort {
         if !EFFORTS.contains(&effort.as_str()) {
-            return Err(Error::invalid(
-                "reasoning_effort",
-                format_args!("expected one of {}", EFFORTS.join(", ")),
-            ));
+            let reason = format_args!("expected one of {}", EFFORTS.join(", "));
+            return Err(Error::invalid("reasoning_effort", reason));
         }
         conversation.kwargs.entry("enable_thinking").or_insert((effort != "none").into());
         conversation.kwargs.entry("reasoning_effort").or_insert(effort.into());

@@ -1,10 +1,8 @@
 //! A completion's answer in OpenAI's shape, which is the same for a chunk as for the whole.
 
-use std::fmt::Write;
-
 use serde::{Serialize, Serializer};
-use tengen_output::{Event, Vocabulary};
-use tengen_proto::Token;
+use tengen_output::Vocabulary;
+use tengen_proto::{Candidate, Token};
 use utoipa::ToSchema;
 
 use super::completion_request::ReplyOptions;
@@ -44,11 +42,8 @@ impl Serialize for TopLogprobs {
 
 impl CompletionLogprobs {
     fn push(&mut self, id: u32, scored: Option<&Token>, offset: usize, vocabulary: &Vocabulary) {
-        let top_logprobs = |token: &Token| {
-            TopLogprobs(
-                token.top.iter().map(|top| (spelling(top.id, vocabulary), finite(top.logprob))).collect(),
-            )
-        };
+        let entry = |top: &Candidate| (spelling(top.id, vocabulary), finite(top.logprob));
+        let top_logprobs = |token: &Token| TopLogprobs(token.top.iter().map(entry).collect());
         self.tokens.push(spelling(id, vocabulary));
         self.token_logprobs.push(scored.map(|token| finite(token.logprob)));
         self.top_logprobs.push(scored.map(top_logprobs));
@@ -59,12 +54,8 @@ impl CompletionLogprobs {
 /// Parts of characters are spelled out, so that they stay distinct as keys.
 fn spelling(id: u32, vocabulary: &Vocabulary) -> String {
     let bytes = vocabulary.bytes(id);
-    str::from_utf8(bytes).map(String::from).unwrap_or_else(|_| {
-        bytes.iter().fold("bytes:".into(), |mut text: String, byte| {
-            let _ = write!(text, "\\x{byte:02x}");
-            text
-        })
-    })
+    let escaped = || bytes.iter().map(|byte| format!("\\x{byte:02x}")).collect::<String>();
+    str::from_utf8(bytes).map_or_else(|_| format!("bytes:{}", escaped()), String::from)
 }
 
 fn characters(bytes: &[u8]) -> usize {
@@ -96,11 +87,7 @@ impl ChoiceBuilder {
             }
             None => prompt.characters,
         });
-        for event in &update.events {
-            if let Event::Text(text) = event {
-                choice.text += text;
-            }
-        }
+        choice.text.extend(update.text());
         if let Some(logprobs) = &mut choice.logprobs {
             for token in &update.tokens {
                 logprobs.push(token.id, Some(token), *offset, vocabulary);

@@ -7,7 +7,7 @@ use tengen_proto::Logprobs;
 use utoipa::ToSchema;
 
 use super::sampling::{Delivery, SamplingFields, refuse_foreign_fields};
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::json;
 use crate::numbers::Integer;
 use crate::options::RequestOptions;
@@ -42,7 +42,7 @@ enum Prompts {
 
 impl Prompts {
     /// The first item decides the form, so that an error can name the one that differs.
-    fn read(prompt: Value) -> Result<Self, Error> {
+    fn read(prompt: Value) -> Result<Self> {
         match prompt {
             Value::String(text) => Ok(Self::Text(text)),
             Value::Array(ref items) => match items.first() {
@@ -77,14 +77,12 @@ pub struct ReplyOptions {
     pub returned: usize,
 }
 
-pub fn parse(body: Value, limits: &RequestOptions) -> Result<(Request, ReplyOptions, Delivery), Error> {
+pub fn parse(body: Value, limits: &RequestOptions) -> Result<(Request, ReplyOptions, Delivery)> {
     refuse_foreign_fields(&body)?;
     let fields: CompletionRequest = json::read_with::<_, SamplingFields>(body)?;
     if fields.suffix.is_some_and(|suffix| !suffix.is_empty()) {
-        return Err(Error::invalid(
-            "suffix",
-            "is not supported; write the model's own infill tokens in the prompt",
-        ));
+        let reason = "is not supported; write the model's own infill tokens in the prompt";
+        return Err(Error::invalid("suffix", reason));
     }
     let (mut settings, delivery) = fields.sampling.check(0, limits)?;
     let returned = settings.choices;

@@ -25,7 +25,7 @@ use self::completion_reply::{CompletionChoice, CompletionEncoder};
 use self::completion_request::CompletionRequest;
 use self::dialect::{DIALECT, OpenAiError};
 use self::envelope::{ChunkHeader, Envelope};
-use crate::error::Error;
+use crate::error::Result;
 use crate::pipeline::{Input, Pipeline, Request, RequestHandle};
 use crate::{respond, streaming};
 
@@ -40,7 +40,7 @@ use crate::{respond, streaming};
         (status = "4XX", description = "The request is refused", body = OpenAiError),
     ),
 )]
-pub async fn chat(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+pub async fn chat(handle: RequestHandle, body: Value) -> Result<Response> {
     let ParsedChat { chat, settings, wanted, delivery } =
         handle.read(|pipeline| chat_request::parse(body, &pipeline.options)).await?;
     let request = Request { inputs: vec![Input::Chat(chat)], settings };
@@ -70,7 +70,7 @@ pub async fn chat(handle: RequestHandle, body: Value) -> Result<Response, Error>
         (status = "4XX", description = "The request is refused", body = OpenAiError),
     ),
 )]
-pub async fn completions(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+pub async fn completions(handle: RequestHandle, body: Value) -> Result<Response> {
     let (request, wanted, delivery) =
         handle.read(|pipeline| completion_request::parse(body, &pipeline.options)).await?;
     let run = handle.start(request).await?;

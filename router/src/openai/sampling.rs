@@ -7,7 +7,7 @@ use serde_json::Value;
 use tengen_proto::LogitBias;
 use utoipa::ToSchema;
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::format::ResponseFormat;
 use crate::json::Strings;
 use crate::numbers::{Bias, Integer, Penalty, Probability, RepetitionPenalty, Temperature};
@@ -34,7 +34,7 @@ const FOREIGN_TEMPLATING: [(&str, &str); 2] = [
 ];
 
 /// Ignored as unknown, these fields would give a client another answer than it counts on.
-pub fn refuse_foreign_fields(body: &Value) -> Result<(), Error> {
+pub fn refuse_foreign_fields(body: &Value) -> Result<()> {
     let formats = FOREIGN_FORMATS.map(|field| (field, "send a JSON Schema or a regex in response_format"));
     let mut fields = formats.into_iter().chain(FOREIGN_TEMPLATING);
     let sent = fields.find(|(field, _)| !body[field].is_null() && body[field] != "");
@@ -89,7 +89,7 @@ pub struct Delivery {
 }
 
 impl SamplingFields {
-    pub fn check(self, min_tokens: usize, limits: &RequestOptions) -> Result<(Settings, Delivery), Error> {
+    pub fn check(self, min_tokens: usize, limits: &RequestOptions) -> Result<(Settings, Delivery)> {
         let (field, tokens) = match self.max_completion_tokens {
             Some(tokens) => ("max_completion_tokens", Some(tokens)),
             None => ("max_tokens", self.max_tokens),
@@ -122,9 +122,7 @@ impl SamplingFields {
             sampling.logit_bias.push(LogitBias { token_id: id.parse().map_err(not_an_id)?, bias });
         }
         let include_usage = self.stream_options.and_then(|options| options.include_usage).unwrap_or(false);
-        Ok((
-            settings,
-            Delivery { model: model_name(self.model)?, stream: self.stream.unwrap_or(false), include_usage },
-        ))
+        let stream = self.stream.unwrap_or(false);
+        Ok((settings, Delivery { model: model_name(self.model)?, stream, include_usage }))
     }
 }

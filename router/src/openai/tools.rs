@@ -5,7 +5,7 @@ use serde_json::Value;
 use tengen_prompt::ToolChoice;
 use utoipa::ToSchema;
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::json;
 
 /// It reaches the chat template as it was sent.
@@ -78,7 +78,7 @@ pub fn definition(mut tool: Value) -> Value {
 }
 
 /// Reads `tool_choice`, or the deprecated `function_call`.
-pub fn choice(value: Value) -> Result<ToolChoice, Error> {
+pub fn choice(value: Value) -> Result<ToolChoice> {
     Ok(match ChosenTools::read(value)? {
         ChosenTools::Word(word) => match word.as_str() {
             "auto" => ToolChoice::Auto,
@@ -96,7 +96,7 @@ pub fn choice(value: Value) -> Result<ToolChoice, Error> {
 
 impl ChosenTools {
     /// The keys decide the form, so that an error can name the field at fault.
-    fn read(value: Value) -> Result<Self, Error> {
+    fn read(value: Value) -> Result<Self> {
         const FORMS: &str =
             r#"expected "auto", "none", "required", or {"type": "function", "function": {"name": …}}"#;
         let has = |key| !value[key].is_null();

@@ -14,7 +14,7 @@ use tengen_proto::Token;
 
 use super::update::{End, Finish, Update};
 use super::{RequestHandle, report};
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, Result};
 
 pub(super) struct ChoiceUpdate {
     pub update: Update,
@@ -133,7 +133,7 @@ impl ChoiceStream {
 }
 
 impl Stream for ChoiceStream {
-    type Item = Result<ChoiceUpdate, Error>;
+    type Item = Result<ChoiceUpdate>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Some(generation) = &mut self.generation else { return Poll::Ready(None) };

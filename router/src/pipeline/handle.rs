@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Finish, Pipeline, Usage, report};
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, Result};
 use crate::json;
 use crate::server::{Generated, RequestRecord};
 
@@ -54,7 +54,7 @@ impl RequestHandle {
         purpose: Purpose,
         record: RequestRecord,
         body_bytes: usize,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         if purpose == Purpose::Generate {
             report::arrived();
         }
@@ -92,7 +92,7 @@ impl RequestHandle {
     }
 
     /// JSON can grow fifty times when it is parsed, so bodies with many values take turns.
-    pub async fn parse(&self, body: Bytes) -> Result<Value, Error> {
+    pub async fn parse(&self, body: Bytes) -> Result<Value> {
         let text = body.clone();
         let values = self.read(move |_| json::count_values(&text)).await?;
         if values > FREE_VALUES {
@@ -110,16 +110,16 @@ impl RequestHandle {
     /// Does work that takes time in proportion to the body.
     pub async fn read<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Pipeline) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
+        work: impl FnOnce(&Pipeline) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         if self.0.body_bytes <= INLINE_BODY_BYTES { work(self.pipeline()) } else { self.work(work).await }
     }
 
     /// Does work that may take long however small the body.
     pub async fn work<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Pipeline) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
+        work: impl FnOnce(&Pipeline) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let handle = self.clone();
         self.pipeline().workers.run(self.0.body_bytes, move || work(handle.pipeline())).await
     }

@@ -5,22 +5,18 @@ use tengen_prompt::{ChatPlan, Content, Detail, Image, Limit, Prompt, Renderer};
 
 use super::request::{MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOOLS};
 use super::{Chat, Input, Pipeline, RequestHandle, Settings, at_most};
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, Result};
 
 /// A prompt can be measured although it is too long to run, up to this many tokens.
 const MAX_INSPECTED_TOKENS: usize = 1 << 18;
 
 /// Makes a chat ready for its template. `tengen render` shares this with the server.
-pub fn compose(chat: &mut Chat, renderer: &Renderer) -> Result<ChatPlan, Error> {
+pub fn compose(chat: &mut Chat, renderer: &Renderer) -> Result<ChatPlan> {
     let conversation = &mut chat.conversation;
     at_most("messages", conversation.messages.len(), MAX_MESSAGES, "messages")?;
     at_most("tools", conversation.tools.len(), MAX_TOOLS, "tools")?;
-    at_most(
-        "tools",
-        conversation.tools.iter().map(|tool| tool.to_string().len()).sum(),
-        MAX_SCHEMA_BYTES,
-        "bytes",
-    )?;
+    let bytes = conversation.tools.iter().map(|tool| tool.to_string().len()).sum();
+    at_most("tools", bytes, MAX_SCHEMA_BYTES, "bytes")?;
     renderer.accept(conversation)?;
     Ok(renderer.plan_chat(conversation, &chat.tools)?)
 }
@@ -33,7 +29,7 @@ pub(super) struct Preprocessed {
 }
 
 impl RequestHandle {
-    pub(super) async fn preprocess(&self, inputs: Vec<Input>) -> Result<Vec<Preprocessed>, Error> {
+    pub(super) async fn preprocess(&self, inputs: Vec<Input>) -> Result<Vec<Preprocessed>> {
         let preprocess_all = |pipeline: &Pipeline| {
             inputs.into_iter().map(|input| Preprocessed::new(input, pipeline)).collect()
         };
@@ -45,7 +41,7 @@ impl RequestHandle {
     }
 
     /// The prompt that generation would run, even if it is too long for that.
-    pub async fn inspect(&self, input: Input, settings: Settings) -> Result<Prompt, Error> {
+    pub async fn inspect(&self, input: Input, settings: Settings) -> Result<Prompt> {
         let inputs = self.preprocess(vec![input]).await?;
         self.work(move |pipeline| match inputs[0].truncates() {
             true => inputs[0].fit(&settings, pipeline),
@@ -56,7 +52,7 @@ impl RequestHandle {
 }
 
 impl Preprocessed {
-    fn new(mut input: Input, pipeline: &Pipeline) -> Result<Self, Error> {
+    fn new(mut input: Input, pipeline: &Pipeline) -> Result<Self> {
         let mut plan = None;
         match &mut input {
             Input::Chat(chat) => {
@@ -83,7 +79,7 @@ impl Preprocessed {
         }
     }
 
-    async fn fetch_images(&mut self, pipeline: &Pipeline) -> Result<(), Error> {
+    async fn fetch_images(&mut self, pipeline: &Pipeline) -> Result<()> {
         let sent: Vec<&Image> = match &self.input {
             Input::Chat(chat) => chat.conversation.images().collect(),
             Input::Raw(raw) => raw.content.images().collect(),
@@ -114,7 +110,7 @@ impl Preprocessed {
     }
 
     /// A prompt that fits the context. Where turns may be dropped, they also make room for the answer.
-    pub fn fit(&self, settings: &Settings, pipeline: &Pipeline) -> Result<Prompt, Error> {
+    pub fn fit(&self, settings: &Settings, pipeline: &Pipeline) -> Result<Prompt> {
         let narrowed = settings.context_limit.filter(|&(_, limit)| limit < pipeline.max_input_tokens);
         let limit = narrowed.map_or(pipeline.max_input_tokens, |(_, limit)| limit);
         let roomy =
@@ -132,7 +128,7 @@ impl Preprocessed {
     }
 
     /// A prompt of at most `limit` tokens.
-    fn prompt(&self, pipeline: &Pipeline, limit: usize) -> Result<Prompt, Error> {
+    fn prompt(&self, pipeline: &Pipeline, limit: usize) -> Result<Prompt> {
         let expansions: Vec<_> = self.images.iter().map(|image| image.expansion.as_str()).collect();
         let too_long = |tokens, estimated| tengen_prompt::Error::TooLong { tokens, limit, estimated };
         let prompt = match &self.input {
@@ -149,12 +145,8 @@ impl Preprocessed {
             }
             Input::Raw(raw) => {
                 let tokens = limit.min(raw.keep_last.unwrap_or(limit));
-                pipeline.prompter.raw(
-                    &raw.content,
-                    &expansions,
-                    true,
-                    Limit { tokens, truncate: raw.keep_last.is_some() },
-                )
+                let limit = Limit { tokens, truncate: raw.keep_last.is_some() };
+                pipeline.prompter.raw(&raw.content, &expansions, true, limit)
             }
             Input::Tokens { tokens, .. } if tokens.len() > limit => Err(too_long(tokens.len(), false)),
             Input::Tokens { tokens, .. } => Ok(Prompt {
@@ -171,7 +163,7 @@ impl Preprocessed {
 }
 
 /// A model that cannot think can only meet a request for no thought, or next to none.
-fn check_effort(chat: &Chat, renderer: &Renderer) -> Result<(), Error> {
+fn check_effort(chat: &Chat, renderer: &Renderer) -> Result<()> {
     let effort = chat.conversation.kwargs.get("reasoning_effort");
     let wanted = effort.is_some_and(|effort| !effort.is_null() && effort != "none" && effort != "minimal");
     if wanted && chat.conversation.go_template.is_none() && !renderer.capabilities().thinking {
@@ -205,7 +197,7 @@ fn after_context(mut prompt: Prompt, context: &[u32], limit: usize, pipeline: &P
 }
 
 impl Pipeline {
-    pub(super) fn check_ids(&self, field: &str, mut ids: impl Iterator<Item = u32>) -> Result<(), Error> {
+    pub(super) fn check_ids(&self, field: &str, mut ids: impl Iterator<Item = u32>) -> Result<()> {
         let size = self.vocabulary_size;
         ids.find(|&id| id >= size).map_or(Ok(()), |id| {
             Err(Error::invalid(field, format_args!("{id} is not a token id; this model's are below {size}")))

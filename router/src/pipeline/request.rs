@@ -6,7 +6,7 @@ use tengen_output::Format;
 use tengen_prompt::{Content, Conversation, ToolSettings};
 use tengen_proto::{Logprobs, Sampling};
 
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, Result};
 use crate::numbers::{Integer, Probability, Temperature};
 use crate::options::RequestOptions;
 
@@ -77,7 +77,7 @@ impl Length {
     }
 
     /// The most tokens that may follow a prompt.
-    pub fn after(self, prompt: usize, total: usize) -> Result<usize, Error> {
+    pub fn after(self, prompt: usize, total: usize) -> Result<usize> {
         let room = total.saturating_sub(prompt);
         match self {
             Self::Open => Ok(room),
@@ -132,7 +132,7 @@ impl Settings {
     }
 
     /// An empty string would end every answer before it began, and is left out.
-    pub fn set_stops(&mut self, mut stops: Vec<String>, limits: &RequestOptions) -> Result<(), Error> {
+    pub fn set_stops(&mut self, mut stops: Vec<String>, limits: &RequestOptions) -> Result<()> {
         at_most("stop", stops.len(), limits.max_stop_sequences, "stop strings")?;
         for (index, stop) in stops.iter().enumerate() {
             at_most(format_args!("stop[{index}]"), stop.len(), MAX_STOP_BYTES, "bytes")?;
@@ -149,7 +149,7 @@ impl Settings {
         field: &str,
         top: Option<Integer>,
         limits: &RequestOptions,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         self.sampling.set_logprobs(kind);
         self.sampling.top_logprobs =
             count(field, top, 0, limits.max_top_n_tokens as usize)?.unwrap_or(0) as u32;
@@ -158,18 +158,18 @@ impl Settings {
 }
 
 /// Any name will do, but every chunk of the answer repeats it.
-pub fn model_name(name: Option<String>) -> Result<Option<String>, Error> {
+pub fn model_name(name: Option<String>) -> Result<Option<String>> {
     at_most("model", name.as_ref().map_or(0, String::len), MAX_NAME_BYTES, "bytes")?;
     Ok(name.filter(|name| !name.is_empty()))
 }
 
 /// Checks a field that counts something.
-pub fn count(field: &str, value: Option<Integer>, min: usize, max: usize) -> Result<Option<usize>, Error> {
+pub fn count(field: &str, value: Option<Integer>, min: usize, max: usize) -> Result<Option<usize>> {
     value.map(|value| value.within(min, max)).transpose().map_err(|reason| Error::invalid(field, reason))
 }
 
 /// Checks the size of a field.
-pub fn at_most(field: impl Display, size: usize, max: usize, unit: &str) -> Result<(), Error> {
+pub fn at_most(field: impl Display, size: usize, max: usize, unit: &str) -> Result<()> {
     if size > max {
         return Err(Error::invalid(field, format_args!("has {size} {unit}, and the limit is {max}")));
     }

@@ -10,16 +10,17 @@ use tengen_output::Vocabulary;
 use super::RequestHandle;
 use super::choice::ChoiceStream;
 use super::update::{Answer, Finish, Update, Usage};
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, Result};
 
 /// A prompt as it was queued.
 pub struct Queued {
     pub tokens: Vec<u32>,
     /// Unicode characters of its text.
     pub characters: usize,
-    pub dropped_messages: usize,
+    /// Messages that truncation dropped.
+    pub dropped: usize,
     /// Texts and calls that the template left out.
-    pub omitted_parts: usize,
+    pub omitted: usize,
 }
 
 /// A request in the engine. Dropping it cancels what is left.
@@ -43,15 +44,8 @@ impl Run {
     ) -> Self {
         let prompt_tokens = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
         let usage = Usage { prompt_tokens, validation, ..Usage::default() };
-        Self {
-            handle,
-            prompts,
-            usage,
-            choices: streams.len(),
-            open: streams.len(),
-            finish: None,
-            streams: streams.into_iter().collect(),
-        }
+        let (choices, streams) = (streams.len(), streams.into_iter().collect());
+        Self { handle, prompts, usage, choices, open: choices, finish: None, streams }
     }
 
     pub fn vocabulary(&self) -> &Arc<Vocabulary> {
@@ -72,7 +66,7 @@ impl Run {
     }
 
     /// `None` once every choice has ended. Nothing is lost if the future is dropped.
-    pub async fn next(&mut self) -> Option<Result<Update, Error>> {
+    pub async fn next(&mut self) -> Option<Result<Update>> {
         let step = match self.streams.next().await? {
             Ok(step) => step,
             Err(error) => {
@@ -99,7 +93,7 @@ impl Run {
     }
 
     /// Waits for every choice, and gives them in order.
-    pub async fn collect(&mut self) -> Result<Vec<Answer>, Error> {
+    pub async fn collect(&mut self) -> Result<Vec<Answer>> {
         let mut choices: Vec<Vec<Update>> = (0..self.choices).map(|_| Vec::new()).collect();
         while let Some(update) = self.next().await.transpose()? {
             choices[update.choice].push(update);

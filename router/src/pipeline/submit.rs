@@ -2,13 +2,14 @@
 
 use tengen_engine::{Choice, Constraint, Image, Job, Rejection};
 use tengen_output::{Matcher, Parser, ReplySettings};
+use tengen_prompt::Prompt;
 use tengen_proto::Sampling;
 
 use super::choice::ChoiceStream;
 use super::preprocess::Preprocessed;
 use super::run::Queued;
 use super::{Pipeline, Request, RequestHandle, Run, Settings, at_most, report};
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, Result};
 
 /// Over all prompts of a request, unless `--max-choices` is higher.
 const MAX_ANSWERS: usize = 1024;
@@ -22,7 +23,7 @@ struct Prepared {
 }
 
 impl RequestHandle {
-    pub async fn start(&self, Request { inputs, settings }: Request) -> Result<Run, Error> {
+    pub async fn start(&self, Request { inputs, settings }: Request) -> Result<Run> {
         let most = MAX_ANSWERS.max(self.pipeline().options.max_choices.get());
         at_most("n", inputs.len().saturating_mul(settings.choices), most, "answers over all prompts")?;
         let inputs = self.preprocess(inputs).await?;
@@ -62,7 +63,7 @@ impl RequestHandle {
     }
 }
 
-fn prepare(mut input: Preprocessed, settings: &Settings, pipeline: &Pipeline) -> Result<Prepared, Error> {
+fn prepare(mut input: Preprocessed, settings: &Settings, pipeline: &Pipeline) -> Result<Prepared> {
     let prompt = input.fit(settings, pipeline)?;
     if prompt.tokens.is_empty() {
         return Err(Error::invalid(input.field(), "cannot be empty"));
@@ -91,10 +92,8 @@ fn prepare(mut input: Preprocessed, settings: &Settings, pipeline: &Pipeline) ->
     let choices: Vec<_> = (0..settings.choices).map(choice).collect();
     let constrained = choices.iter().any(|choice| choice.constraint.is_some());
     if constrained && pipeline.options.disable_grammar_support {
-        return Err(Error::invalid(
-            format_field,
-            "needs a grammar, and the server has --disable-grammar-support",
-        ));
+        let reason = "needs a grammar, and the server has --disable-grammar-support";
+        return Err(Error::invalid(format_field, reason));
     }
     // A grammar that is complete allows nothing but the end.
     let endless = settings.ignore_eos && !constrained;
@@ -112,16 +111,11 @@ fn prepare(mut input: Preprocessed, settings: &Settings, pipeline: &Pipeline) ->
         score_prompt: settings.score_prompt,
     };
     let parsers = (0..settings.choices).map(|_| plan.parser()).collect();
-    let characters = prompt.text.chars().count();
+    let Prompt { text, tokens, dropped, omitted, .. } = prompt;
     Ok(Prepared {
         job,
         parsers,
-        prompt: Queued {
-            tokens: prompt.tokens,
-            characters,
-            dropped_messages: prompt.dropped,
-            omitted_parts: prompt.omitted,
-        },
+        prompt: Queued { tokens, characters: text.chars().count(), dropped, omitted },
     })
 }
 

@@ -18,6 +18,15 @@ pub struct Update {
     pub end: Option<End>,
 }
 
+impl Update {
+    /// What it adds to the answer's text.
+    pub fn text(&self) -> impl Iterator<Item = &str> {
+        self.events
+            .iter()
+            .filter_map(|event| if let Event::Text(text) = event { Some(&**text) } else { None })
+    }
+}
+
 #[derive(Clone)]
 pub struct End {
     pub finish: Finish,

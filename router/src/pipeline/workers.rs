@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
-use crate::error::{Error, Kind};
+use crate::error::{Error, Result};
 
 /// Bodies above this take turns among themselves, so that a chat never waits behind them.
 const LARGE_BODY_BYTES: usize = 128 << 10;
@@ -23,8 +23,8 @@ impl Workers {
     pub async fn run<T: Send + 'static>(
         &self,
         body_bytes: usize,
-        work: impl FnOnce() -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let permits = if body_bytes > LARGE_BODY_BYTES { &self.large } else { &self.small };
         let turn = Arc::clone(permits).acquire_owned().await;
         // The work keeps the turn, since it runs on even if the client hangs up.
@@ -33,10 +33,6 @@ impl Workers {
 }
 
 /// A panic in `work` fails its own request and no other.
-pub async fn off_thread<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
-) -> Result<T, Error> {
-    let outcome = tokio::task::spawn_blocking(work).await;
-    outcome
-        .unwrap_or_else(|_| Err(Error::new(Kind::Internal, "the server hit a bug; its log has the details")))
+pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| Err(Error::bug()))
 }

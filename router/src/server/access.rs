@@ -10,7 +10,7 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer, ExposeHeaders};
 use super::ServerOptions;
 use super::options::ApiKey;
 use crate::dialect::KeyScheme;
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, Result};
 
 pub struct Access {
     key: Option<ApiKey>,
@@ -20,10 +20,8 @@ pub struct Access {
 impl Access {
     pub fn new(options: &ServerOptions) -> anyhow::Result<Self> {
         let key = options.api_key.clone();
-        ensure!(
-            key.as_ref().is_none_or(|key| !key.0.is_empty()),
-            "--api-key is empty: give a key, or leave it out"
-        );
+        let empty = key.as_ref().is_some_and(|key| key.0.is_empty());
+        ensure!(!empty, "--api-key is empty: give a key, or leave it out");
         Ok(Self { key, origins: options.cors_allow_origin.clone() })
     }
 
@@ -39,7 +37,7 @@ impl Access {
         (!self.origins.is_empty()).then_some(layer)
     }
 
-    pub fn check(&self, method: &Method, headers: &HeaderMap, scheme: &KeyScheme) -> Result<(), Error> {
+    pub fn check(&self, method: &Method, headers: &HeaderMap, scheme: &KeyScheme) -> Result<()> {
         if method == Method::POST && self.skipped_preflight(headers) {
             let reason = "this web origin may not call the server (--cors-allow-origin)";
             return Err(Error::new(Kind::Forbidden, reason));

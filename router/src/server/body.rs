@@ -9,7 +9,7 @@ use tokio::sync::{Mutex, MutexGuard, Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::ServerOptions;
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, Result};
 
 /// The pool holds this many of the largest bodies.
 const POOL_BODIES: usize = 3;
@@ -46,17 +46,12 @@ impl Bodies {
             libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
         }
         let limit = options.payload_limit.get();
-        Self {
-            limit,
-            client_timeout: options.client_timeout,
-            pool: Semaphore::new(
-                limit.saturating_mul(POOL_BODIES).clamp(*POOL_BYTES.start(), *POOL_BYTES.end()),
-            ),
-            overflow: Mutex::new(()),
-        }
+        let pool =
+            Semaphore::new(limit.saturating_mul(POOL_BODIES).clamp(*POOL_BYTES.start(), *POOL_BYTES.end()));
+        Self { limit, client_timeout: options.client_timeout, pool, overflow: Mutex::new(()) }
     }
 
-    pub fn check_size(&self, bytes: usize) -> Result<(), Error> {
+    pub fn check_size(&self, bytes: usize) -> Result<()> {
         if bytes <= self.limit {
             return Ok(());
         }
@@ -64,7 +59,7 @@ impl Bodies {
         Err(Error::new(Kind::TooLarge, reason))
     }
 
-    pub async fn read(&self, body: &mut Body) -> Result<(Bytes, Share<'_>), Error> {
+    pub async fn read(&self, body: &mut Body) -> Result<(Bytes, Share<'_>)> {
         let too_slow = |_| Error::new(Kind::Timeout, "the body arrived too slowly (--client-timeout)");
         let mut chunks = http_body_util::BodyDataStream::new(body);
         let (mut bytes, mut values, mut share) = (Vec::new(), 0, Share::default());
@@ -86,7 +81,7 @@ impl Bodies {
         Ok((bytes.into(), share))
     }
 
-    async fn grow<'a>(&'a self, share: &mut Share<'a>, total: usize) -> Result<(), Error> {
+    async fn grow<'a>(&'a self, share: &mut Share<'a>, total: usize) -> Result<()> {
         let missing =
             total.saturating_sub(FREE_BYTES + share.permits.as_ref().map_or(0, SemaphorePermit::num_permits));
         if missing == 0 || share.overflow.is_some() {

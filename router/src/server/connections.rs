@@ -12,7 +12,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_io_timeout::TimeoutStream;
 use tokio_util::sync::CancellationToken;
@@ -46,7 +46,8 @@ pub struct Connections {
 impl Connections {
     pub fn new(options: &ServerOptions, routes: Router) -> Self {
         let wanted = options.max_connections.get().min(Semaphore::MAX_PERMITS);
-        let files = raise_file_limit();
+        // The soft limit on open files is often 1,024, and the hard one far higher.
+        let files = rlimit::increase_nofile_limit(u64::MAX).unwrap_or(1024) as usize;
         let spare = SPARE_CONNECTIONS.min(files / 8);
         let limit = wanted.min(files - spare - OTHER_FILES.min(files / 8));
         if limit < wanted {
@@ -86,19 +87,13 @@ impl Connections {
     fn admit(&self, stream: TcpStream) {
         let this = self.clone();
         if let Ok(permit) = Arc::clone(&self.permits).try_acquire_owned() {
-            self.open.spawn(async move {
-                this.serve(stream, None).await;
-                drop(permit);
-            });
+            self.open.spawn(this.serve(stream, permit, None));
         } else if let Ok(permit) = Arc::clone(&self.spare_permits).try_acquire_owned() {
-            self.open.spawn(async move {
-                let _ = timeout(SPARE_LIFETIME, this.serve(stream, Some(OverLimit(this.limit)))).await;
-                drop(permit);
-            });
+            self.open.spawn(timeout(SPARE_LIFETIME, this.serve(stream, permit, Some(OverLimit(self.limit)))));
         }
     }
 
-    async fn serve(&self, stream: TcpStream, over_limit: Option<OverLimit>) {
+    async fn serve(self, stream: TcpStream, _permit: OwnedSemaphorePermit, over_limit: Option<OverLimit>) {
         // A token should leave at once. This only fails if the client has already gone.
         let _ = stream.set_nodelay(true);
         let mut stream = Box::pin(TimeoutStream::new(stream));
@@ -129,18 +124,4 @@ impl Connections {
             tracing::debug!("A connection ended early: {error}");
         }
     }
-}
-
-/// Lifts the soft limit on open files, often 1,024, to the hard one. Gives the limit in force.
-fn raise_file_limit() -> usize {
-    let mut limit = libc::rlimit { rlim_cur: 1024, rlim_max: 1024 };
-    // SAFETY: each call gets a pointer to a whole `rlimit` that outlives it.
-    unsafe {
-        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
-        let raised = libc::rlimit { rlim_cur: limit.rlim_max, ..limit };
-        if libc::setrlimit(libc::RLIMIT_NOFILE, &raised) == 0 {
-            limit = raised;
-        }
-    }
-    usize::try_from(limit.rlim_cur).unwrap_or(usize::MAX)
 }

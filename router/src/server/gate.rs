@@ -27,7 +27,7 @@ use super::record::OpenRequest;
 use super::traces::Traces;
 use super::{Application, ServerOptions};
 use crate::dialect::Dialects;
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, Result};
 
 /// Requests let in between two looks at the sockets, so that a probe never waits for a whole burst.
 const REQUESTS_PER_TURN: usize = 8;
@@ -114,7 +114,7 @@ impl Gate {
         })
     }
 
-    async fn pass(&self, request: Request) -> Result<Response, Error> {
+    async fn pass(&self, request: Request) -> Result<Response> {
         let turn = self.admission.acquire().await;
         yield_now().await;
         drop(turn);
@@ -129,19 +129,15 @@ impl Gate {
         let (bytes, _share) =
             self.bodies.read(&mut body).await.map_err(|refusal| body::discard(body, refusal))?;
         let handler = routes.oneshot(Request::from_parts(head, Body::from(bytes)));
-        match AssertUnwindSafe(handler).catch_unwind().await {
-            Ok(Ok(response)) => Ok(response),
-            Err(_) => Err(Error::new(Kind::Internal, "the server hit a bug; its log has the details")),
-        }
+        let Ok(response) = AssertUnwindSafe(handler).catch_unwind().await.map_err(|_| Error::bug())?;
+        Ok(response)
     }
 
     /// The checks that need no body. A request that comes a moment early waits for the model.
-    async fn admit(&self, head: &Parts, announced_bytes: u64) -> Result<Router, Error> {
+    async fn admit(&self, head: &Parts, announced_bytes: u64) -> Result<Router> {
         if let Some(OverLimit(limit)) = head.extensions.get() {
-            return Err(Error::new(
-                Kind::Overloaded,
-                format!("{limit} connections are open (--max-connections)"),
-            ));
+            let reason = format!("{limit} connections are open (--max-connections)");
+            return Err(Error::new(Kind::Overloaded, reason));
         }
         self.access.check(&head.method, &head.headers, &(self.dialects.of_path)(head.uri.path()).key)?;
         self.bodies.check_size(usize::try_from(announced_bytes).unwrap_or(usize::MAX))?;

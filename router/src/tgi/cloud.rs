@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use super::dialect::TgiError;
 use super::request::{self, Route};
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::openai::{self, chat_request};
 use crate::pipeline::{Answer, Input, Pipeline, Request, RequestHandle, at_most};
 use crate::{json, respond};
@@ -22,7 +22,7 @@ use crate::{json, respond};
         (status = "4XX", description = "The request is refused", body = TgiError),
     ),
 )]
-pub async fn invocations(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+pub async fn invocations(handle: RequestHandle, body: Value) -> Result<Response> {
     match ["inputs", "messages", "prompt"].map(|key| !body[key].is_null()) {
         [true, ..] => super::root(handle, body).await,
         [_, true, _] => openai::chat(handle, body).await,
@@ -52,7 +52,7 @@ struct VertexResponse {
         (status = "4XX", description = "The request is refused", body = TgiError),
     ),
 )]
-pub async fn vertex(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+pub async fn vertex(handle: RequestHandle, body: Value) -> Result<Response> {
     let instances = handle.read(|pipeline| read_instances(body, pipeline)).await?;
     let mut runs = Vec::new();
     for (index, (request, prefix)) in instances.into_iter().enumerate() {
@@ -71,7 +71,7 @@ fn within(index: usize) -> impl Fn(Error) -> Error {
 }
 
 /// Each request, with what its prediction begins with.
-fn read_instances(body: Value, pipeline: &Pipeline) -> Result<Vec<(Request, String)>, Error> {
+fn read_instances(body: Value, pipeline: &Pipeline) -> Result<Vec<(Request, String)>> {
     let VertexRequest { instances } = json::read(body)?;
     at_most("instances", instances.len(), pipeline.options.max_client_batch_size.get(), "instances")?;
     if instances.is_empty() {
@@ -84,10 +84,8 @@ fn read_instances(body: Value, pipeline: &Pipeline) -> Result<Vec<(Request, Stri
         }
         let parsed = chat_request::parse(instance, &pipeline.options)?;
         if parsed.settings.choices > 1 || !parsed.chat.conversation.tools.is_empty() {
-            return Err(Error::invalid(
-                "",
-                "a prediction is one text; use /v1/chat/completions for n or tools",
-            ));
+            let reason = "a prediction is one text; use /v1/chat/completions for n or tools";
+            return Err(Error::invalid("", reason));
         }
         Ok((Request { inputs: vec![Input::Chat(parsed.chat)], settings: parsed.settings }, String::new()))
     };

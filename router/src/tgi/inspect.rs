@@ -13,7 +13,7 @@ use utoipa::ToSchema;
 
 use super::dialect::TgiError;
 use super::request::GenerateRequest;
-use crate::error::Error;
+use crate::error::Result;
 use crate::openai::chat_request::{self, ChatRequest};
 use crate::pipeline::{Input, Pipeline, RequestHandle, Settings};
 use crate::{headers, json, respond};
@@ -52,7 +52,7 @@ fn tokens(prompt: &Prompt, vocabulary: &Vocabulary) -> Vec<PromptToken> {
         (status = "4XX", description = "The request is refused", body = TgiError),
     ),
 )]
-pub async fn tokenize(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+pub async fn tokenize(handle: RequestHandle, body: Value) -> Result<Response> {
     let raw = handle.read(|_| json::read(body).map(GenerateRequest::into_raw)).await?;
     let prompt = handle.inspect(Input::Raw(raw), Settings::default()).await?;
     handle.work(move |pipeline| Ok(respond::json(tokens(&prompt, pipeline.vocabulary())))).await
@@ -66,7 +66,7 @@ pub async fn tokenize(handle: RequestHandle, body: Value) -> Result<Response, Er
         (status = "4XX", description = "The request is refused", body = TgiError),
     ),
 )]
-pub async fn chat_tokenize(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+pub async fn chat_tokenize(handle: RequestHandle, body: Value) -> Result<Response> {
     let parsed = handle.read(|pipeline| chat_request::parse(body, &pipeline.options)).await?;
     let prompt = handle.inspect(Input::Chat(parsed.chat), parsed.settings).await?;
     handle

@@ -12,7 +12,7 @@ use serde_json::Value;
 use self::dialect::{DIALECT, TgiError};
 use self::reply::{GenerateResponse, StreamResponse, TokenEncoder};
 use self::request::{GenerateRequest, Route};
-use crate::error::Error;
+use crate::error::Result;
 use crate::pipeline::RequestHandle;
 use crate::{respond, streaming};
 
@@ -27,7 +27,7 @@ use crate::{respond, streaming};
         (status = "4XX", description = "The request is refused", body = TgiError),
     ),
 )]
-pub async fn root(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+pub async fn root(handle: RequestHandle, body: Value) -> Result<Response> {
     answer(handle, body, Route::Root).await
 }
 
@@ -39,7 +39,7 @@ pub async fn root(handle: RequestHandle, body: Value) -> Result<Response, Error>
         (status = "4XX", description = "The request is refused", body = TgiError),
     ),
 )]
-pub async fn generate(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+pub async fn generate(handle: RequestHandle, body: Value) -> Result<Response> {
     answer(handle, body, Route::Generate).await
 }
 
@@ -51,11 +51,11 @@ pub async fn generate(handle: RequestHandle, body: Value) -> Result<Response, Er
         (status = "4XX", description = "The request is refused", body = TgiError),
     ),
 )]
-pub async fn generate_stream(handle: RequestHandle, body: Value) -> Result<Response, Error> {
+pub async fn generate_stream(handle: RequestHandle, body: Value) -> Result<Response> {
     answer(handle, body, Route::Stream).await
 }
 
-async fn answer(handle: RequestHandle, body: Value, route: Route) -> Result<Response, Error> {
+async fn answer(handle: RequestHandle, body: Value, route: Route) -> Result<Response> {
     let (request, wanted) = handle.read(move |pipeline| request::parse(body, route, pipeline)).await?;
     let run = handle.start(request).await?;
     if wanted.stream {

@@ -1,7 +1,7 @@
 //! An answer in TGI's own shapes: whole, or one event a token.
 
 use serde::Serialize;
-use tengen_output::{Detokenizer, Event, Vocabulary};
+use tengen_output::{Detokenizer, Vocabulary};
 use utoipa::ToSchema;
 
 use super::request::ReplyOptions;
@@ -87,15 +87,6 @@ impl Ending {
     }
 }
 
-/// The text that an update adds.
-fn text(update: &Update) -> String {
-    update
-        .events
-        .iter()
-        .filter_map(|event| if let Event::Text(text) = event { Some(&**text) } else { None })
-        .collect()
-}
-
 /// An update's one token with its top logprobs. Nothing is withheld here, since stop strings are kept.
 fn token(update: &Update, vocabulary: &Vocabulary) -> Option<(Token, Vec<Token>)> {
     let eos = update.end.as_ref().and_then(|end| end.eos.as_ref());
@@ -109,7 +100,7 @@ fn token(update: &Update, vocabulary: &Vocabulary) -> Option<(Token, Vec<Token>)
     let mut token = spelled(sampled.id, sampled.logprob);
     token.special |= eos.is_some();
     if !token.special {
-        token.text = text(update);
+        token.text = update.text().collect();
     }
     Some((token, sampled.top.iter().map(|top| spelled(top.id, top.logprob)).collect()))
 }
@@ -131,12 +122,8 @@ impl BestOfSequence {
             detokenizer.push_spelled(id, &mut text);
             PrefillToken { id, text, logprob }
         });
-        let sequence = Sequence {
-            ending: Ending::new(&answer.end, wanted),
-            prefill: prefill.collect(),
-            tokens,
-            top_tokens,
-        };
+        let ending = Ending::new(&answer.end, wanted);
+        let sequence = Sequence { ending, prefill: prefill.collect(), tokens, top_tokens };
         Self { generated_text: format!("{}{}", wanted.prefix, answer.reply().text), sequence }
     }
 }
@@ -187,7 +174,7 @@ impl TokenEncoder {
 impl Encoder for TokenEncoder {
     fn encode(&mut self, update: Update, run: &Run, out: &mut Frames) {
         let Some((token, top_tokens)) = token(&update, run.vocabulary()) else { return };
-        self.text += &text(&update);
+        self.text.extend(update.text());
         self.index += 1;
         let end = update.end.as_ref();
         let details = end.filter(|_| self.wanted.details).map(|end| StreamDetails {

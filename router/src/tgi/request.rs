@@ -6,7 +6,7 @@ use tengen_prompt::Content;
 use tengen_proto::Logprobs;
 use utoipa::ToSchema;
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::format::ResponseFormat;
 use crate::json::{self, Strings};
 use crate::numbers::{Integer, Penalty, Probability, RepetitionPenalty, Temperature};
@@ -89,7 +89,7 @@ impl GenerateRequest {
     }
 }
 
-pub fn parse(body: Value, route: Route, pipeline: &Pipeline) -> Result<(Request, ReplyOptions), Error> {
+pub fn parse(body: Value, route: Route, pipeline: &Pipeline) -> Result<(Request, ReplyOptions)> {
     let mut fields: GenerateRequest = json::read(body)?;
     if fields.inputs.is_empty() {
         return Err(Error::invalid("inputs", "cannot be empty"));
@@ -106,13 +106,10 @@ pub fn parse(body: Value, route: Route, pipeline: &Pipeline) -> Result<(Request,
     if let Some(grammar) = parameters.grammar {
         settings.format = grammar.check("parameters.grammar")?;
     }
+    let full_text = parameters.return_full_text.unwrap_or(full_text);
     let wanted = ReplyOptions {
         stream,
-        prefix: if parameters.return_full_text.unwrap_or(full_text) {
-            fields.inputs.clone()
-        } else {
-            String::new()
-        },
+        prefix: if full_text { fields.inputs.clone() } else { String::new() },
         details: parameters.details == Some(true) || settings.score_prompt,
         prefill: settings.score_prompt,
         top_tokens: settings.sampling.top_logprobs > 0,
@@ -123,7 +120,7 @@ pub fn parse(body: Value, route: Route, pipeline: &Pipeline) -> Result<(Request,
 }
 
 impl Parameters {
-    fn settings(&mut self, stream: bool, limits: &RequestOptions) -> Result<Settings, Error> {
+    fn settings(&mut self, stream: bool, limits: &RequestOptions) -> Result<Settings> {
         let tokens = count("max_new_tokens", self.max_new_tokens, 1, usize::MAX)?;
         let reserved = |tokens| Length::Reserved { field: "parameters.max_new_tokens", tokens };
         let mut settings = Settings {
@@ -139,11 +136,8 @@ impl Parameters {
         let narrowed =
             [self.top_p, self.typical_p].iter().flatten().any(|p| p.0 < 1.0) || self.top_k.is_some();
         let sampled = self.do_sample == Some(true) || temperature.0 != 1.0 || narrowed;
-        settings.set_randomness(
-            if sampled { temperature } else { Temperature(0.0) },
-            self.top_p,
-            self.typical_p,
-        );
+        let applied = if sampled { temperature } else { Temperature(0.0) };
+        settings.set_randomness(applied, self.top_p, self.typical_p);
         settings.set_stops(self.stop.take().map(Vec::from).unwrap_or_default(), limits)?;
         count("top_k", self.top_k, 1, usize::MAX)?;
         settings.sampling.top_k = self.top_k.map_or(0, Integer::or_off);
@@ -158,12 +152,9 @@ impl Parameters {
         }
 
         let adapter = self.adapter_id.as_ref().is_some_and(|id| !id.is_empty());
+        let zero = temperature.0 == 0.0;
         let refusals = [
-            (
-                temperature.0 == 0.0,
-                "temperature",
-                "must be strictly positive; leave it out for a greedy answer",
-            ),
+            (zero, "temperature", "must be strictly positive; leave it out for a greedy answer"),
             (best_of && !sampled, "best_of", "needs sampling; set do_sample"),
             (best_of && self.seed.is_some(), "best_of", "cannot be used with a seed"),
             (best_of && stream, "best_of", "cannot be streamed"),

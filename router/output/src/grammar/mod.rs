@@ -24,8 +24,8 @@ use serde_json::{Value, json};
 use tengen_prompt::CallPlan;
 use tengen_prompt::formats::{CallBody, ReasoningFormat};
 
-use crate::Error;
 use crate::reasoning::Thinking;
+use crate::{Error, Result};
 
 const MAX_REGEX_BYTES: usize = 64 << 10;
 
@@ -54,7 +54,7 @@ pub(crate) struct Grammar<'a> {
 }
 
 impl Grammar<'_> {
-    pub fn compile(&self, compiler: &Compiler) -> Result<Matcher, Error> {
+    pub fn compile(&self, compiler: &Compiler) -> Result<Matcher> {
         let answer = match self.format {
             Some(Format::JsonObject) => Some(Schema::new(&json!({"type": "object"}))),
             Some(Format::Schema(schema)) => Some(Schema::new(schema)),
@@ -79,7 +79,7 @@ impl Grammar<'_> {
         compiler.compile(grammar).map_err(|reason| self.diagnose(answer.as_ref(), reason, compiler))
     }
 
-    fn check_cost(&self, answer: Option<&Schema>) -> Result<(), Error> {
+    fn check_cost(&self, answer: Option<&Schema>) -> Result<()> {
         let reason = || {
             format!(
                 "expands to more than {MAX_COST} nodes; use fewer `properties`, `patternProperties` and `enum` \
@@ -108,7 +108,7 @@ impl Grammar<'_> {
         }
     }
 
-    fn regex(&self, pattern: &str, lark: &mut Lark) -> Result<String, Error> {
+    fn regex(&self, pattern: &str, lark: &mut Lark) -> Result<String> {
         if pattern.is_empty() || pattern.len() > MAX_REGEX_BYTES {
             return Err(Error::Format(format!("the regex must be 1 to {MAX_REGEX_BYTES} bytes long")));
         } else if keywords::ends_in_escape(pattern) {

@@ -12,9 +12,9 @@ use gotmpl::TemplateError;
 use gotmpl::parse::Parser;
 use tengen_jinja::{Text, budget};
 
-use crate::Error;
 use crate::context::Context;
 use crate::turns::Turn;
+use crate::{Error, Result};
 
 /// The name of the top-level template. It is added last, so a `define` of this name cannot replace it.
 const ROOT: &str = "";
@@ -28,7 +28,7 @@ pub(crate) struct Template {
 }
 
 impl Template {
-    pub fn parse(source: &str) -> Result<Self, Error> {
+    pub fn parse(source: &str) -> Result<Self> {
         if source.len() > MAX_SOURCE_BYTES {
             return Err(Error::Template(format!("it is longer than {MAX_SOURCE_BYTES} bytes")));
         }
@@ -48,7 +48,7 @@ impl Template {
     }
 
     /// `slots` are fields such as `system` and `prompt`.
-    pub fn render(&self, slots: &[(&str, &Text)], turns: &[Turn], context: Context) -> Result<Text, Error> {
+    pub fn render(&self, slots: &[(&str, &Text)], turns: &[Turn], context: Context) -> Result<Text> {
         budget::open();
         let data = data::root(slots, turns, context);
         budget::limit(turns.len());

@@ -4,7 +4,7 @@ use tengen_jinja::{Origin, Text};
 
 use super::{CONTINUE_TAG, Context, Template, cut_at_tag};
 use crate::turns::Turn;
-use crate::{Error, Role};
+use crate::{Result, Role};
 
 #[derive(Default)]
 struct Exchange {
@@ -13,7 +13,7 @@ struct Exchange {
 }
 
 /// The system text goes with the last exchange, which is cut at the response. Tool results have no slot.
-pub(super) fn render(template: &Template, turns: &[Turn], context: Context) -> Result<Text, Error> {
+pub(super) fn render(template: &Template, turns: &[Turn], context: Context) -> Result<Text> {
     let mut system = Text::default();
     let mut exchanges: Vec<Exchange> = Vec::new();
     for turn in turns {
@@ -59,7 +59,7 @@ pub(super) fn render_infill(
     turns: &[Turn],
     suffix: &str,
     context: Context,
-) -> Result<Text, Error> {
+) -> Result<Text> {
     let text_of = |role| {
         let turn = turns.iter().rfind(|turn| turn.role == role);
         turn.map(|turn| turn.flattened(context.image_marker)).unwrap_or_default()

@@ -11,7 +11,7 @@ use tengen_jinja::Text;
 
 use crate::context::Context;
 use crate::turns::{Part, Turn};
-use crate::{Error, Role, go};
+use crate::{Error, Result, Role, go};
 
 /// transformers' own tag, so that a template that looks at the text behaves as it does there.
 const CONTINUE_TAG: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -28,11 +28,11 @@ enum Program {
 }
 
 impl Template {
-    pub fn jinja(source: String, named_tokens: &Map<String, Value>) -> Result<Self, Error> {
+    pub fn jinja(source: String, named_tokens: &Map<String, Value>) -> Result<Self> {
         Ok(Self::probed(Program::Jinja(jinja::Template::parse(&source)?), source, named_tokens))
     }
 
-    pub fn go(source: String) -> Result<Self, Error> {
+    pub fn go(source: String) -> Result<Self> {
         Ok(Self::probed(Program::Go(go::Template::parse(&source)?), source, &Map::new()))
     }
 
@@ -72,7 +72,7 @@ impl Template {
         }
     }
 
-    pub fn render(&self, turns: &[Turn], context: Context) -> Result<Text, Error> {
+    pub fn render(&self, turns: &[Turn], context: Context) -> Result<Text> {
         if let Some(suffix) = &context.conversation.suffix {
             return legacy::render_infill(self, turns, suffix, context);
         }
@@ -91,7 +91,7 @@ impl Template {
         cut_at_tag(&self.render_messages(&tagged, context)?)
     }
 
-    fn render_messages(&self, turns: &[Turn], context: Context) -> Result<Text, Error> {
+    fn render_messages(&self, turns: &[Turn], context: Context) -> Result<Text> {
         match &self.program {
             Program::Jinja(template) => Ok(template.render(turns.len(), context.now, || {
                 variables::for_messages(turns, &self.capabilities, context)
@@ -109,7 +109,7 @@ impl Template {
     }
 
     /// One run of a legacy template.
-    fn render_slots(&self, slots: &[(&str, &Text)], context: Context) -> Result<Text, Error> {
+    fn render_slots(&self, slots: &[(&str, &Text)], context: Context) -> Result<Text> {
         match &self.program {
             Program::Jinja(template) => {
                 Ok(template.render(1, context.now, || variables::for_slots(slots, context))?)
@@ -121,7 +121,7 @@ impl Template {
 
 /// Cuts at `CONTINUE_TAG`, which leaves the last turn open. If the template trimmed the space that ends the
 /// tag, the message's own trailing space is trimmed too.
-fn cut_at_tag(rendered: &Text) -> Result<Text, Error> {
+fn cut_at_tag(rendered: &Text) -> Result<Text> {
     let Some(at) = rendered.rfind(CONTINUE_TAG.trim_end()) else {
         let reason = "the chat template does not write the last message, so it cannot be continued; \
                       set add_generation_prompt to start a new turn";

@@ -11,7 +11,7 @@ pub(crate) use controls::Controls;
 use tengen_jinja::Text;
 use tokenizers::{Model, Normalizer, OffsetType, PreTokenizedString, PreTokenizer, Token, Tokenizer};
 
-use crate::{Error, Prompt};
+use crate::{Error, Prompt, Result};
 
 /// Tokenizing takes about a hundred bytes of memory for each byte, so a longer text is first measured in windows.
 const HUGE_BYTES: usize = 1 << 20;
@@ -45,14 +45,14 @@ impl Encoder {
     }
 
     /// Fills in the text, the tokens and their offsets.
-    pub fn encode(&self, text: Text, controls: &Controls) -> Result<Prompt, Error> {
+    pub fn encode(&self, text: Text, controls: &Controls) -> Result<Prompt> {
         let tokens = self.tokenize(&text, controls).map_err(|error| Error::Tokenizer(error.to_string()))?;
         let (tokens, offsets) = tokens.into_iter().unzip();
         Ok(Prompt { text: text.into_string(), tokens, offsets, ..Prompt::default() })
     }
 
     /// Like `encode`, but may skip the start of a huge text, well before its last `count` tokens.
-    pub fn encode_tail(&self, text: Text, count: usize, controls: &Controls) -> Result<Prompt, Error> {
+    pub fn encode_tail(&self, text: Text, count: usize, controls: &Controls) -> Result<Prompt> {
         if text.len() <= HUGE_BYTES {
             return self.encode(text, controls);
         }
@@ -68,7 +68,7 @@ impl Encoder {
     }
 
     /// Refuses a huge text as soon as its start alone is far over the limit.
-    pub fn refuse_if_huge(&self, text: &str, limit: usize) -> Result<(), Error> {
+    pub fn refuse_if_huge(&self, text: &str, limit: usize) -> Result<()> {
         let (mut end, mut tokens) = (0, 0);
         while text.len() > HUGE_BYTES && end < text.len() && limit < text.len() {
             let start = end;
@@ -82,7 +82,7 @@ impl Encoder {
         Ok(())
     }
 
-    fn count(&self, text: &str) -> Result<usize, Error> {
+    fn count(&self, text: &str) -> Result<usize> {
         let encoding = self.tokenizer.encode_fast(text, false);
         encoding.map(|encoding| encoding.len()).map_err(|error| Error::Tokenizer(error.to_string()))
     }

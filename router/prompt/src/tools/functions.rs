@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use super::ToolChoice;
-use crate::Error;
 use crate::error::excerpt;
+use crate::{Error, Result};
 
 const MAX_NAME_BYTES: usize = 128;
 
@@ -21,44 +21,35 @@ pub struct Function {
 }
 
 impl Function {
-    fn read(index: usize, tool: &Value) -> Result<Self, Error> {
+    fn read(index: usize, tool: &Value) -> Result<Self> {
         let fault = |field: &str, reason: &str| Error::invalid(format!("tools[{index}]{field}"), reason);
         let function = &tool["function"];
         if !tool["type"].is_null() && tool["type"] != "function" {
             return Err(fault(".type", "only tools of type \"function\" are supported"));
         } else if !function.is_object() {
-            return Err(fault(
-                "",
-                r#"expected {"type": "function", "function": {"name": …, "parameters": …}}"#,
-            ));
+            let reason = r#"expected {"type": "function", "function": {"name": …, "parameters": …}}"#;
+            return Err(fault("", reason));
         }
         // Brackets would run into the markers around a name.
         let plain = |name: &&str| !name.contains(|c: char| c.is_control() || "<>[]{}".contains(c));
-        let name = function["name"]
-            .as_str()
-            .filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()) && name.trim() == *name && plain(name))
-            .ok_or_else(|| {
-                fault(
-                    ".function.name",
-                    &format!("expected a name of 1 to {MAX_NAME_BYTES} bytes, without brackets"),
-                )
-            })?;
+        let valid =
+            |name: &&str| (1..=MAX_NAME_BYTES).contains(&name.len()) && name.trim() == *name && plain(name);
+        let Some(name) = function["name"].as_str().filter(valid) else {
+            let reason = format!("expected a name of 1 to {MAX_NAME_BYTES} bytes, without brackets");
+            return Err(fault(".function.name", &reason));
+        };
         let parameters = &function["parameters"];
         if !(parameters.is_null() || parameters.is_object()) {
             return Err(fault(".function.parameters", "expected a JSON Schema object"));
         } else if !(function["strict"].is_null() || function["strict"].is_boolean()) {
             return Err(fault(".function.strict", "expected true or false"));
         }
-        Ok(Self {
-            index,
-            name: name.into(),
-            parameters: parameters.clone(),
-            strict: function["strict"] == true,
-        })
+        let strict = function["strict"] == true;
+        Ok(Self { index, name: name.into(), parameters: parameters.clone(), strict })
     }
 }
 
-pub(super) fn callable(tools: &[Value], choice: &ToolChoice) -> Result<Vec<Function>, Error> {
+pub(super) fn callable(tools: &[Value], choice: &ToolChoice) -> Result<Vec<Function>> {
     let mut functions = Vec::new();
     let mut known = HashSet::new();
     for (index, tool) in tools.iter().enumerate() {

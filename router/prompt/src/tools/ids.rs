@@ -45,9 +45,6 @@ pub(super) fn assign(messages: &mut [Message], short: bool) {
 
 fn short_id(source: &str) -> String {
     const ALPHABET: &[u8; 62] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
-    let hash = blake3::hash(source.as_bytes());
-    hash.as_bytes()[..9]
-        .iter()
-        .map(|byte| char::from(ALPHABET[usize::from(*byte) % ALPHABET.len()]))
-        .collect()
+    let letter = |byte: &u8| char::from(ALPHABET[usize::from(*byte) % ALPHABET.len()]);
+    blake3::hash(source.as_bytes()).as_bytes()[..9].iter().map(letter).collect()
 }

@@ -11,7 +11,7 @@ pub use probe::ProbedTemplate;
 pub(crate) use probe::{ToolProbes, ToolSupport};
 
 use crate::formats::{CallFormat, REASONING_FORMATS, ReasoningFormat};
-use crate::{Conversation, Error, Role};
+use crate::{Conversation, Result, Role};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum ToolChoice {
@@ -67,7 +67,7 @@ pub fn plan_chat(
     conversation: &mut Conversation,
     settings: &ToolSettings,
     template: ProbedTemplate,
-) -> Result<ChatPlan, Error> {
+) -> Result<ChatPlan> {
     plan(conversation, settings, template.source, |conversation| ToolSupport::probe(conversation, &template))
 }
 
@@ -76,7 +76,7 @@ pub(crate) fn plan(
     settings: &ToolSettings,
     source: &str,
     support: impl FnOnce(&Conversation) -> ToolSupport,
-) -> Result<ChatPlan, Error> {
+) -> Result<ChatPlan> {
     let functions = functions::callable(&conversation.tools, &settings.choice)?;
     if functions.is_empty() {
         conversation.tools.clear();

@@ -39,11 +39,8 @@ pub(super) fn write_history_as_text(
         let calls = std::mem::take(&mut message.tool_calls);
         if !calls.is_empty() {
             only_call = calls[0].id.clone().filter(|_| calls.len() == 1);
-            append(
-                &mut message.content,
-                "\n",
-                &calls_as_text(&calls, format, only_call.is_none() && !shows_results),
-            );
+            let text = calls_as_text(&calls, format, only_call.is_none() && !shows_results);
+            append(&mut message.content, "\n", &text);
             names.extend(calls.into_iter().map(|call| (call.id, call.name)));
         }
         if message.role != Role::Tool || shows_results {
@@ -94,10 +91,8 @@ fn calls_as_text(calls: &[ToolCall], format: Option<&CallFormat>, with_ids: bool
     if *format == GENERIC {
         return format!("{TOOL_CALL}{}{TOOL_CALL_END}", spaced(&written.collect()));
     }
-    written
-        .map(|call| format!("{TOOL_CALL}\n{}\n{TOOL_CALL_END}", spaced(&call)))
-        .collect::<Vec<_>>()
-        .join("\n")
+    let tagged = written.map(|call| format!("{TOOL_CALL}\n{}\n{TOOL_CALL_END}", spaced(&call)));
+    tagged.collect::<Vec<_>>().join("\n")
 }
 
 /// Turns a message with several calls into several, each followed by its result.

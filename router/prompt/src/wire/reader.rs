@@ -105,10 +105,8 @@ impl<'de, J: BorrowMut<Value>> Deserializer<'de> for Reader<J> {
     /// A keyword, in any letter case.
     fn deserialize_enum<V: Visitor<'de>>(self, _: &str, words: &[&str], visitor: V) -> Result<V::Value> {
         let given = self.json.borrow().as_str().unwrap_or_default();
-        let word = words
-            .iter()
-            .find(|word| word.eq_ignore_ascii_case(given))
-            .ok_or_else(|| self.mismatch(&visitor))?;
+        let word = words.iter().find(|word| word.eq_ignore_ascii_case(given));
+        let word = word.ok_or_else(|| self.mismatch(&visitor))?;
         visitor.visit_enum((*word).into_deserializer())
     }
 
