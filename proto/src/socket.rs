@@ -1,97 +1,38 @@
-//! A Unix socket that wakes its thread only when there is something to do.
-//!
-//! Tokio's own stream always listens for room to write, and Linux reports new room whenever the peer
-//! reads. That doubles the wake-ups of a step, on the cores that the forward pass is about to need.
+//! A released name for tokio's Unix stream, which is what the router and the shards use.
 
-use std::io::{self, IoSlice, Read, Write};
-use std::net::Shutdown;
-use std::os::unix::net::UnixStream;
+use std::io;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
-use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::UnixStream;
 use tonic::transport::server::Connected;
 
-/// Room is zeroed before each read, so a large buffer is not offered whole.
-const MOST_READ_BYTES: usize = 16 << 10;
-
-pub struct Socket {
-    stream: AsyncFd<UnixStream>,
-    /// A second handle that listens for room, for as long as a write is blocked.
-    blocked: Option<AsyncFd<UnixStream>>,
-}
+pub struct Socket(UnixStream);
 
 impl Socket {
-    pub fn new(stream: tokio::net::UnixStream) -> io::Result<Self> {
-        Ok(Self { stream: register(stream.into_std()?, Interest::READABLE)?, blocked: None })
+    pub fn new(stream: UnixStream) -> io::Result<Self> {
+        Ok(Self(stream))
     }
 }
 
-fn register(stream: UnixStream, interest: Interest) -> io::Result<AsyncFd<UnixStream>> {
-    // SAFETY: the stream owns its descriptor, and nothing in this module closes or replaces it.
-    Ok(unsafe { AsyncFd::register_with_interest(stream, interest) }?)
-}
-
 impl AsyncRead for Socket {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        loop {
-            let mut guard = ready!(self.stream.poll_read_ready(context))?;
-            let room = buffer.initialize_unfilled_to(buffer.remaining().min(MOST_READ_BYTES));
-            if let Ok(read) = guard.try_io(|stream| stream.get_ref().read(room)) {
-                let read = read?;
-                // A short read has drained the socket, which saves the call that would say so.
-                if 0 < read && read < room.len() {
-                    guard.clear_ready();
-                }
-                buffer.advance(read);
-                return Poll::Ready(Ok(()));
-            }
-        }
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.get_mut().0).poll_read(cx, buffer)
     }
 }
 
 impl AsyncWrite for Socket {
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        parts: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let Self { stream, blocked } = &mut *self;
-        loop {
-            match stream.get_ref().write_vectored(parts) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                outcome => {
-                    *blocked = None;
-                    return Poll::Ready(outcome);
-                }
-            }
-            let listener = match blocked {
-                Some(listener) => listener,
-                None => blocked.insert(register(stream.get_ref().try_clone()?, Interest::WRITABLE)?),
-            };
-            ready!(listener.poll_write_ready(context))?.clear_ready();
-        }
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.get_mut().0).poll_write(cx, bytes)
     }
 
-    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.get_mut().0).poll_flush(cx)
     }
 
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(self.stream.get_ref().shutdown(Shutdown::Write))
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.get_mut().0).poll_shutdown(cx)
     }
 }
 

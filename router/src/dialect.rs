@@ -11,6 +11,8 @@ use crate::error::{Error, Kind};
 pub struct Dialect {
     pub status: fn(Kind) -> StatusCode,
     pub error_body: fn(&Error) -> Value,
+    /// The name of that body in the OpenAPI document.
+    pub error_schema: &'static str,
     pub framing: Framing,
     pub key: KeyScheme,
 }

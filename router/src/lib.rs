@@ -3,6 +3,7 @@
 //! Each dialect turns its wire types into one [`pipeline`] request, and that request's updates back.
 
 mod dialect;
+mod dialects;
 mod error;
 mod format;
 mod headers;
@@ -57,5 +58,5 @@ pub async fn serve(
     options: &ServerOptions,
     start: impl Future<Output = anyhow::Result<Application>>,
 ) -> anyhow::Result<()> {
-    server::serve_dialects(options, routes::DIALECTS, start).await
+    server::serve_dialects(options, dialects::DIALECTS, start).await
 }

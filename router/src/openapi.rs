@@ -5,16 +5,18 @@ use std::sync::LazyLock;
 use axum::http::header;
 use axum::response::{Html, IntoResponse};
 use utoipa::OpenApi;
-use utoipa::openapi::Response;
 use utoipa::openapi::path::{HttpMethod, OperationBuilder};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa::openapi::{Content, Ref, Response, ResponseBuilder};
 
+use crate::dialects::dialect_of;
 use crate::{ollama, openai, tgi};
 
 #[derive(OpenApi)]
 #[openapi(
     info(title = "tengen", description = "One model, behind the APIs of OpenAI, TGI and Ollama."),
     security((), ("api_key" = [])),
+    components(schemas(openai::dialect::OpenAiError, tgi::dialect::TgiError, ollama::dialect::OllamaError)),
     paths(
         openai::chat,
         openai::completions,
@@ -48,6 +50,12 @@ const PROBES: [(&str, &str, Option<&str>); 4] = [
 
 static DOCUMENT: LazyLock<String> = LazyLock::new(|| {
     let mut api = Api::openapi();
+    for (path, item) in &mut api.paths.paths {
+        let Some(operation) = &mut item.post else { continue };
+        let body = Content::new(Some(Ref::from_schema_name(dialect_of(path).error_schema)));
+        let refusal = ResponseBuilder::new().description("The request is refused");
+        operation.responses.responses.insert("4XX".into(), refusal.content("application/json", body).into());
+    }
     for (name, summary, unhealthy) in PROBES {
         let mut probe =
             OperationBuilder::new().tag("Operations").operation_id(Some(name)).summary(Some(summary));

@@ -10,22 +10,12 @@ use axum::routing::{MethodRouter, get, post};
 use axum::{Extension, Router};
 use serde_json::Value;
 
-use crate::dialect::{Dialect, Dialects};
+use crate::dialects::dialect_of;
 use crate::error::{Error, Kind, Result};
 use crate::pipeline::Purpose::{Generate, Inspect};
 use crate::pipeline::{Pipeline, Purpose, RequestHandle};
 use crate::server::RequestRecord;
 use crate::{ollama, openai, openapi, tgi};
-
-pub const DIALECTS: Dialects = Dialects { of_path: dialect_of, greeting: ollama::dialect::GREETING };
-
-fn dialect_of(path: &str) -> &'static Dialect {
-    match path {
-        _ if path.starts_with("/v1/") => &openai::dialect::DIALECT,
-        _ if path.starts_with("/api/") => &ollama::dialect::DIALECT,
-        _ => &tgi::dialect::DIALECT,
-    }
-}
 
 pub fn routes(pipeline: Pipeline) -> Router {
     Router::new()

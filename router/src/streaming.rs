@@ -84,10 +84,10 @@ impl<E: Encoder> Writer<E> {
                     None => return (out.bytes, Some(self)),
                 }
             } else if let Some(comment) = self.dialect.framing.keep_alive {
-                let Ok(next) = timeout_at(deadline, self.run.next()).await else {
-                    return (comment.into(), Some(self));
-                };
-                next
+                match timeout_at(deadline, self.run.next()).await {
+                    Ok(next) => next,
+                    Err(_) => return (comment.into(), Some(self)),
+                }
             } else {
                 self.run.next().await
             };

@@ -57,7 +57,7 @@ pub fn run(args: ShardArgs) -> Result<()> {
 
     // Health is answered while the weights load.
     let server = Server::start(&args.socket)?;
-    server.serve(Worker::load(&args, config, VisionConfig::parse(&json)?, split, threads)?)
+    server.serve(Worker::load(&args, config, VisionConfig::parse(&json)?, split)?)
 }
 
 fn accept(json: &Value, world_size: usize, options: &ShardOptions, on_gpu: bool) -> Result<Config> {

@@ -10,13 +10,12 @@ use std::{fs, thread};
 use anyhow::{Context, Result, bail, ensure};
 use tengen_proto::shard_server::{Shard, ShardServer};
 use tengen_proto::{
-    FILE_DESCRIPTOR_SET, InfoRequest, InfoResponse, MAX_MESSAGE_BYTES, Socket, StepRequest, StepResponse,
+    FILE_DESCRIPTOR_SET, InfoRequest, InfoResponse, MAX_MESSAGE_BYTES, StepRequest, StepResponse,
     WarmupRequest, WarmupResponse,
 };
 use tokio::runtime::{self, Handle};
 use tokio::sync::{Mutex, OwnedMutexGuard, mpsc, oneshot, watch};
 use tokio::time::timeout;
-use tokio_stream::StreamExt;
 use tokio_stream::wrappers::{ReceiverStream, UnixListenerStream};
 use tonic::{Request, Response, Status, Streaming};
 
@@ -133,7 +132,7 @@ impl Service {
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?)
             .add_service(ShardServer::new(self).max_decoding_message_size(MAX_MESSAGE_BYTES))
-            .serve_with_incoming(connections.map(|stream| Socket::new(stream?)))
+            .serve_with_incoming(connections)
             .await?;
         Ok(())
     }

@@ -8,7 +8,7 @@ mod templates;
 mod weights;
 
 pub use folder::{CONFIG, FileError, ModelFolder, parse_json};
-pub use needed::{ConfigCheck, SMALL_FILES};
+pub use needed::{ConfigCheck, small_files};
 pub use processor::ProcessorFiles;
 pub use templates::{ChatTemplates, TemplateSource};
-pub use weights::{WEIGHTS, WeightsOnDisk, is_weights_file, stays_inside};
+pub use weights::{WEIGHTS, is_weights_file, stays_inside};

@@ -5,20 +5,14 @@ use anyhow::{bail, ensure};
 use crate::folder::*;
 use crate::weights::WEIGHTS_INDEX;
 
+const TEMPLATES: [&str; 2] = [TEMPLATE, TEMPLATE_JSON];
+const PROCESSORS: [&str; 2] = [PREPROCESSOR, PROCESSOR];
+
 /// All that may be read, besides the config and the weights.
-pub const SMALL_FILES: [&str; 11] = [
-    TOKENIZER,
-    TOKENIZER_CONFIG,
-    WEIGHTS_INDEX,
-    GENERATION_CONFIG,
-    SPECIAL_TOKENS,
-    TOOL_USE_TEMPLATE,
-    "template",
-    TEMPLATE,
-    TEMPLATE_JSON,
-    PREPROCESSOR,
-    PROCESSOR,
-];
+pub fn small_files() -> Vec<&'static str> {
+    let others = [WEIGHTS_INDEX, GENERATION_CONFIG, SPECIAL_TOKENS, TOOL_USE_TEMPLATE, "template"];
+    [&[TOKENIZER, TOKENIZER_CONFIG][..], &others, &TEMPLATES, &PROCESSORS].concat()
+}
 
 /// Refuses a model from the text of its `config.json`.
 pub type ConfigCheck<'a> = &'a (dyn Fn(&str) -> anyhow::Result<()> + Sync);
@@ -48,7 +42,7 @@ impl ModelFolder<'_> {
         let has_key =
             |file, key: &str| self.text(file).is_ok_and(|json| json.contains(&format!("\"{key}\"")));
         settled(&[TOKENIZER_CONFIG])
-            && (settled(&[TEMPLATE, TEMPLATE_JSON]) || has_key(TOKENIZER_CONFIG, "chat_template"))
-            && (settled(&[PREPROCESSOR, PROCESSOR]) || !has_key(CONFIG, "vision_config"))
+            && (settled(&TEMPLATES) || has_key(TOKENIZER_CONFIG, "chat_template"))
+            && (settled(&PROCESSORS) || !has_key(CONFIG, "vision_config"))
     }
 }

@@ -19,11 +19,6 @@ struct Index {
     weight_map: HashMap<String, String>,
 }
 
-pub struct WeightsOnDisk {
-    pub bytes: u64,
-    pub modified: Option<SystemTime>,
-}
-
 impl ModelFolder<'_> {
     /// The files that should hold the weights, whether or not they are there.
     pub fn weight_names(self) -> Result<BTreeSet<String>> {
@@ -59,10 +54,11 @@ impl ModelFolder<'_> {
         Ok(paths.filter(|path| path.extension().is_some_and(|end| end == "safetensors")).collect())
     }
 
-    pub fn weights_on_disk(self) -> Result<WeightsOnDisk> {
+    /// The bytes of the weights on disk, and when they last changed.
+    pub fn size_and_time(self) -> Result<(u64, Option<SystemTime>)> {
         let files: Vec<_> = self.weights()?.iter().flat_map(fs::metadata).collect();
         let modified = files.iter().flat_map(fs::Metadata::modified).max();
-        Ok(WeightsOnDisk { bytes: files.iter().map(fs::Metadata::len).sum(), modified })
+        Ok((files.iter().map(fs::Metadata::len).sum(), modified))
     }
 }
 

@@ -12,7 +12,7 @@ use std::time::Instant;
 use std::{env, thread};
 
 use anyhow::{Context, anyhow, ensure};
-use tengen_model::{ConfigCheck, ModelFolder, SMALL_FILES, WEIGHTS, stays_inside};
+use tengen_model::{ConfigCheck, ModelFolder, WEIGHTS, small_files, stays_inside};
 
 use self::cache::{Repository, Snapshot};
 use self::progress::Progress;
@@ -101,7 +101,7 @@ fn download(request: &Request<'_>, repository: &Repository, patience: Patience) 
     store(&config)?;
     let folder = ModelFolder(&snapshot.folder);
     (request.check)(&folder.config_text()?)?;
-    in_parallel(&SMALL_FILES, |name| take(name))?;
+    in_parallel(&small_files(), |name| take(name))?;
     Wanted::NoWeights.require(&snapshot.folder, &|_| Ok(()))?;
 
     if request.wanted != Wanted::NoWeights {

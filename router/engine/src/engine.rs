@@ -14,7 +14,7 @@ use crate::link::{Command, FailureCause, Link};
 use crate::options::MAX_DRAFT_TOKENS;
 use crate::scheduler::{Request, Scheduler, SequenceId, Settings};
 use crate::shards::Shards;
-use crate::{EngineOptions, Failure, Generation, Job, Rejection, generation};
+use crate::{EngineOptions, Failure, Generation, Job, Rejection};
 
 /// A backstop behind the router's own limit on requests.
 const MAX_OPEN_GENERATIONS: usize = 1 << 14;
@@ -96,7 +96,7 @@ impl Engine {
         let request = Request { prompt: prompt.into(), images, max_tokens, eos_ids, score_prompt };
         let first = self.loaded.next_id.fetch_add(choices.len() as u64, Ordering::Relaxed);
         let started = Arc::default();
-        let open = |id| generation::channel(SequenceId(id), self.link.clone(), Arc::clone(&started));
+        let open = |id| Generation::open(SequenceId(id), self.link.clone(), Arc::clone(&started));
         let (senders, generations) = (first..).take(choices.len()).map(open).unzip();
         self.link.send(Command::Submit { first: SequenceId(first), request, choices, senders });
         Ok(generations)
@@ -160,14 +160,12 @@ async fn run(
 async fn start(sockets: Vec<PathBuf>, config: &Config) -> Result<(Shards, Settings, Loaded), String> {
     let options = &config.options;
     let max_draft_tokens = MAX_CHEAP_TOKENS.max(MAX_DRAFT_TOKENS as u32);
+    // A step has drafts or prompts, never both.
+    let extra_tokens = options.max_batch_prefill_tokens.max(max_draft_tokens);
     let warmup = WarmupRequest {
         blocks: options.max_batch_total_tokens.unwrap_or(0).div_ceil(BLOCK_TOKENS as u32),
         slots: options.max_batch_size,
-        // A step has drafts or prompts, never both.
-        max_step_tokens: options
-            .max_batch_prefill_tokens
-            .max(max_draft_tokens)
-            .saturating_add(options.max_batch_size),
+        max_step_tokens: extra_tokens.saturating_add(options.max_batch_size),
         tokenizer_vocab_size: config.tokenizer_vocab_size,
         max_sequence_tokens: config.max_total_tokens.unwrap_or(0),
         ..WarmupRequest::default()
@@ -194,12 +192,9 @@ async fn start(sockets: Vec<PathBuf>, config: &Config) -> Result<(Shards, Settin
     if max_total_tokens == 0 {
         return Err("the shards have no room for a single token".into());
     }
-    let bounds = Bounds {
-        max_total_tokens,
-        vocab_size: info.vocab_size,
-        image_token_bytes: settings.image_token_bytes,
-        image_cache_bytes: settings.image_cache_bytes,
-    };
+    let Settings { image_token_bytes, image_cache_bytes, .. } = settings;
+    let bounds =
+        Bounds { max_total_tokens, vocab_size: info.vocab_size, image_token_bytes, image_cache_bytes };
     let limits = Limits { max_total_tokens, kv_tokens };
     Ok((shards, settings, Loaded { info, limits, bounds, next_id: AtomicU64::new(0) }))
 }

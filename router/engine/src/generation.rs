@@ -24,16 +24,12 @@ pub struct Generation {
     ended: bool,
 }
 
-pub(crate) fn channel(
-    id: SequenceId,
-    link: Link,
-    started: Arc<OnceLock<Instant>>,
-) -> (EventSender, Generation) {
-    let (sender, deliveries, unread) = EventSender::open(started);
-    (sender, Generation { id, link, deliveries, unread, timings: Timings::default(), ended: false })
-}
-
 impl Generation {
+    pub(crate) fn open(id: SequenceId, link: Link, started: Arc<OnceLock<Instant>>) -> (EventSender, Self) {
+        let (sender, deliveries, unread) = EventSender::open(started);
+        (sender, Self { id, link, deliveries, unread, timings: Timings::default(), ended: false })
+    }
+
     pub fn timings(&self) -> Timings {
         self.timings
     }

@@ -31,6 +31,8 @@ impl ConstraintState {
     }
 }
 
+type Errors = HashMap<SequenceId, String>;
+
 #[derive(Default)]
 pub struct Masks(HashMap<SequenceId, ConstraintState>);
 
@@ -50,10 +52,7 @@ impl Masks {
     }
 
     /// The masks of these sequences, and the errors of those whose sample must be thrown away.
-    pub async fn compute(
-        &mut self,
-        ids: &[SequenceId],
-    ) -> Result<(Sample, HashMap<SequenceId, String>), String> {
+    pub async fn compute(&mut self, ids: &[SequenceId]) -> Result<(Sample, Errors), String> {
         let tasks = ids.chunks(MASKS_PER_TASK).map(|ids| {
             let states: Vec<_> = ids.iter().filter_map(|id| self.0.remove_entry(id)).collect();
             let advance = |(id, mut state): (_, ConstraintState)| {

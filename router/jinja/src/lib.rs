@@ -37,7 +37,7 @@ pub enum Error {
     Runaway(String),
 }
 
-type Result<T> = std::result::Result<T, Error>;
+pub type Result<T> = std::result::Result<T, Error>;
 
 pub type Variables = Vec<(Name, Value)>;
 

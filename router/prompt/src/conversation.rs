@@ -155,15 +155,12 @@ impl Default for Content {
 impl Content {
     /// All the text, with nothing between the chunks.
     pub fn text(&self) -> String {
+        fn text_of(chunk: &Chunk) -> &str {
+            if let Chunk::Text(text) = chunk { text } else { "" }
+        }
         match self {
             Self::Text(text) => text.clone(),
-            Self::Chunks(chunks) => chunks
-                .iter()
-                .filter_map(|chunk| match chunk {
-                    Chunk::Text(text) => Some(text.as_str()),
-                    Chunk::Image(_) => None,
-                })
-                .collect(),
+            Self::Chunks(chunks) => chunks.iter().map(text_of).collect(),
         }
     }
 

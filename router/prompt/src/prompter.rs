@@ -116,15 +116,14 @@ impl Prompter {
             }
         }
         let (text, mut places) = expand(&text, &markers, expansions)?;
-        let mut prompt = if limit.truncate {
-            self.encoder.encode_tail(text, limit.tokens, &self.controls)?
-        } else {
-            self.encoder.refuse_if_huge(&text, limit.tokens)?;
-            self.encoder.encode(text, &self.controls)?
-        };
+        let mut prompt;
         if limit.truncate {
+            prompt = self.encoder.encode_tail(text, limit.tokens, &self.controls)?;
             let added = if add_special_tokens { self.encoder.added_length() } else { 0 };
             keep_last(&mut prompt, limit.tokens.saturating_sub(added), &mut places);
+        } else {
+            self.encoder.refuse_if_huge(&text, limit.tokens)?;
+            prompt = self.encoder.encode(text, &self.controls)?;
         }
         if add_special_tokens {
             self.encoder.add_bos(&mut prompt);
@@ -157,7 +156,7 @@ impl Prompter {
 type Places = Vec<(Range<usize>, usize)>;
 
 /// Puts each image's expansion in place of its marker, and says where it landed.
-fn expand(text: &Text, markers: &[(Range<usize>, usize)], expansions: &[&str]) -> Result<(Text, Places)> {
+fn expand(text: &Text, markers: &Places, expansions: &[&str]) -> Result<(Text, Places)> {
     let (mut expanded, mut places) = (Text::default(), Vec::new());
     let mut at = 0;
     for (marker, image) in markers {

@@ -190,11 +190,9 @@ impl Renderer {
     }
 
     /// The second step for a chat: checks the tools, and rewrites whatever of them the template would lose.
-    pub fn plan_chat(&self, conversation: &mut Conversation, settings: &ToolSettings) -> Result<ChatPlan> {
-        let sent_tools = !conversation.tools.is_empty();
-        tools::plan(conversation, settings, self.source(sent_tools), |chat| {
-            self.tool_support(chat, sent_tools)
-        })
+    pub fn plan_chat(&self, chat: &mut Conversation, settings: &ToolSettings) -> Result<ChatPlan> {
+        let sent_tools = !chat.tools.is_empty();
+        tools::plan(chat, settings, self.source(sent_tools), |chat| self.tool_support(chat, sent_tools))
     }
 
     fn tool_support(&self, conversation: &Conversation, sent_tools: bool) -> ToolSupport {
@@ -275,39 +273,35 @@ impl Renderer {
     pub(crate) fn compose(
         &self,
         template: &Template,
-        conversation: &Conversation,
+        chat: &Conversation,
         start: usize,
     ) -> Result<Rendering> {
-        let as_sent = self.first_whole_layout(template, conversation, start);
+        let as_sent = self.try_layouts(template, chat, start);
         if matches!(as_sent, Err(Error::Template(_)))
             && !self.is_exact()
-            && let Some(tools) = tools::defaults::completed(&conversation.tools)
+            && let Some(tools) = tools::defaults::completed(&chat.tools)
         {
-            return self.first_whole_layout(template, &Conversation { tools, ..conversation.clone() }, start);
+            return self.try_layouts(template, &Conversation { tools, ..chat.clone() }, start);
         }
         as_sent
     }
 
-    fn first_whole_layout(
-        &self,
-        template: &Template,
-        conversation: &Conversation,
-        start: usize,
-    ) -> Result<Rendering> {
+    /// Renders the first layout that the template takes whole.
+    fn try_layouts(&self, template: &Template, chat: &Conversation, start: usize) -> Result<Rendering> {
         let merge = match self.options.merge_messages {
             // A legacy template has no place for a second prompt in a row.
             MergeMessages::Auto if template.is_legacy() => MergeMessages::Always,
             chosen => chosen,
         };
-        let annotated = Annotated::new(conversation, start);
+        let annotated = Annotated::new(chat, start);
         let mut tried: Vec<Vec<Turn>> = Vec::new();
         let mut failure = Error::Template("no layout was tried".into());
-        for layout in Layout::candidates(merge, self.options.system_placement, conversation.dialect) {
+        for layout in Layout::candidates(merge, self.options.system_placement, chat.dialect) {
             let turns = arrange(template, layout, &annotated);
             if tried.contains(&turns) {
                 continue;
             }
-            match self.attempt(template, &annotated, &turns, conversation) {
+            match self.attempt(template, &annotated, &turns, chat) {
                 Err(error) if !matches!(error, Error::Runaway(_)) => failure = error,
                 settled => return settled,
             }

@@ -14,6 +14,7 @@ pub const GREETING: &str = "Ollama is running";
 pub const DIALECT: Dialect = Dialect {
     status: |kind| if kind == Kind::Generation { StatusCode::INTERNAL_SERVER_ERROR } else { kind.status() },
     error_body: |error| json!(OllamaError { error: error.to_string() }),
+    error_schema: "OllamaError",
     framing: Framing { content_type: "application/x-ndjson", around: ["", "\n"], keep_alive: None, end: "" },
     key: BEARER,
 };

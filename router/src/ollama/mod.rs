@@ -10,7 +10,7 @@ mod request;
 use axum::response::Response;
 use serde_json::Value;
 
-use self::dialect::{DIALECT, OllamaError};
+use self::dialect::DIALECT;
 use self::reply::{Lines, OllamaResponse, ReplyOptions};
 use self::request::{OllamaChatRequest, OllamaGenerateRequest, Task};
 use crate::error::Result;
@@ -20,13 +20,10 @@ use crate::{respond, streaming};
 /// Answer a conversation
 #[utoipa::path(
     post, path = "/api/chat", tag = "Ollama", operation_id = "ollama_chat", request_body = OllamaChatRequest,
-    responses(
-        (status = 200, description = "One line for each piece, or one object if `stream` is false", content(
-            (OllamaResponse = "application/x-ndjson"),
-            (OllamaResponse = "application/json"),
-        )),
-        (status = "4XX", description = "The request is refused", body = OllamaError),
-    ),
+    responses((status = 200, description = "One line for each piece, or one object if `stream` is false", content(
+        (OllamaResponse = "application/x-ndjson"),
+        (OllamaResponse = "application/json"),
+    ))),
 )]
 pub async fn chat(handle: RequestHandle, body: Value) -> Result<Response> {
     let (task, wanted) = handle.read(|pipeline| request::parse_chat(body, pipeline)).await?;
@@ -36,13 +33,10 @@ pub async fn chat(handle: RequestHandle, body: Value) -> Result<Response> {
 /// Answer one prompt
 #[utoipa::path(
     post, path = "/api/generate", tag = "Ollama", operation_id = "ollama_generate", request_body = OllamaGenerateRequest,
-    responses(
-        (status = 200, description = "One line for each piece, or one object if `stream` is false", content(
-            (OllamaResponse = "application/x-ndjson"),
-            (OllamaResponse = "application/json"),
-        )),
-        (status = "4XX", description = "The request is refused", body = OllamaError),
-    ),
+    responses((status = 200, description = "One line for each piece, or one object if `stream` is false", content(
+        (OllamaResponse = "application/x-ndjson"),
+        (OllamaResponse = "application/json"),
+    ))),
 )]
 pub async fn generate(handle: RequestHandle, body: Value) -> Result<Response> {
     let (task, wanted) = handle.read(|pipeline| request::parse_generate(body, pipeline)).await?;

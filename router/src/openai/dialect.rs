@@ -20,6 +20,7 @@ pub const DIALECT: Dialect = Dialect {
         let detail = ErrorDetail { message: error.to_string(), kind, param: error.field.clone(), code };
         json!(OpenAiError { error: detail, error_type: error.kind.error_type() })
     },
+    error_schema: "OpenAiError",
     framing: Framing { end: "data: [DONE]\n\n", ..SERVER_SENT_EVENTS },
     key: BEARER,
 };

@@ -23,7 +23,7 @@ use self::chat_reply::{ChatChoice, ChatChunkChoice, ChatEncoder};
 use self::chat_request::{ChatRequest, ParsedChat};
 use self::completion_reply::{CompletionChoice, CompletionEncoder};
 use self::completion_request::CompletionRequest;
-use self::dialect::{DIALECT, OpenAiError};
+use self::dialect::DIALECT;
 use self::envelope::{ChunkHeader, Envelope};
 use crate::error::Result;
 use crate::pipeline::{Input, Pipeline, Request, RequestHandle};
@@ -32,13 +32,10 @@ use crate::{respond, streaming};
 /// Answer a conversation
 #[utoipa::path(
     post, path = "/v1/chat/completions", tag = "OpenAI", request_body = ChatRequest,
-    responses(
-        (status = 200, description = "The answer, or with `stream` its chunks and then `[DONE]`", content(
-            (Envelope<ChatChoice> = "application/json"),
-            (Envelope<ChatChunkChoice> = "text/event-stream"),
-        )),
-        (status = "4XX", description = "The request is refused", body = OpenAiError),
-    ),
+    responses((status = 200, description = "The answer, or with `stream` its chunks and then `[DONE]`", content(
+        (Envelope<ChatChoice> = "application/json"),
+        (Envelope<ChatChunkChoice> = "text/event-stream"),
+    ))),
 )]
 pub async fn chat(handle: RequestHandle, body: Value) -> Result<Response> {
     let ParsedChat { chat, settings, wanted, delivery } =
@@ -62,13 +59,10 @@ pub async fn chat(handle: RequestHandle, body: Value) -> Result<Response> {
 /// Continue raw prompts
 #[utoipa::path(
     post, path = "/v1/completions", tag = "OpenAI", request_body = CompletionRequest,
-    responses(
-        (status = 200, description = "The answer, or with `stream` its chunks and then `[DONE]`", content(
-            (Envelope<CompletionChoice> = "application/json"),
-            (Envelope<CompletionChoice> = "text/event-stream"),
-        )),
-        (status = "4XX", description = "The request is refused", body = OpenAiError),
-    ),
+    responses((status = 200, description = "The answer, or with `stream` its chunks and then `[DONE]`", content(
+        (Envelope<CompletionChoice> = "application/json"),
+        (Envelope<CompletionChoice> = "text/event-stream"),
+    ))),
 )]
 pub async fn completions(handle: RequestHandle, body: Value) -> Result<Response> {
     let (request, wanted, delivery) =

@@ -100,11 +100,10 @@ impl ChosenTools {
         const FORMS: &str =
             r#"expected "auto", "none", "required", or {"type": "function", "function": {"name": …}}"#;
         let has = |key| !value[key].is_null();
+        let allowed = value["type"] == "allowed_tools" || has("allowed_tools");
         match value {
             Value::String(word) => Ok(Self::Word(word)),
-            _ if value["type"] == "allowed_tools" || has("allowed_tools") => {
-                json::read(value).map(Self::Allowed)
-            }
+            _ if allowed => json::read(value).map(Self::Allowed),
             _ if value["type"] == "custom" => {
                 Err(Error::invalid("type", "custom tools are not supported; offer a function"))
             }

@@ -41,7 +41,7 @@ pub(super) struct ChoiceStream {
 }
 
 impl ChoiceStream {
-    pub(super) fn new(
+    pub fn new(
         handle: &RequestHandle,
         choice: usize,
         seed: u64,
@@ -152,11 +152,7 @@ impl Stream for ChoiceStream {
         };
         update.choice = self.choice;
         let generated = self.generated > before;
-        Poll::Ready(Some(Ok(ChoiceUpdate {
-            update,
-            timings,
-            generated,
-            reasoning: generated && self.reasoning,
-        })))
+        let reasoning = generated && self.reasoning;
+        Poll::Ready(Some(Ok(ChoiceUpdate { update, timings, generated, reasoning })))
     }
 }

@@ -67,16 +67,8 @@ impl RequestHandle {
             return Err(Error::new(Kind::Overloaded, reason));
         };
         let (arrival, outcome, parsed) = (Instant::now(), Mutex::default(), Mutex::default());
-        Ok(Self(Arc::new(OpenRequest {
-            pipeline,
-            purpose,
-            record,
-            arrival,
-            body_bytes,
-            outcome,
-            parsed,
-            _permit,
-        })))
+        let open = OpenRequest { pipeline, purpose, record, arrival, body_bytes, outcome, parsed, _permit };
+        Ok(Self(Arc::new(open)))
     }
 
     pub fn pipeline(&self) -> &Pipeline {

@@ -70,6 +70,7 @@ impl Pipeline {
         let engine = Engine::connect(args.shard_sockets, config).await?;
         let (max_input_tokens, max_total_tokens) = token_limits(&options, &engine)?;
         report::describe();
+        let permits = options.max_concurrent_requests.get().min(Semaphore::MAX_PERMITS);
         let compute_type = std::env::var("COMPUTE_TYPE");
         Ok(Self {
             model,
@@ -80,9 +81,7 @@ impl Pipeline {
             planner,
             images,
             vocabulary_size: tokenizer_vocab_size.min(engine.info().vocab_size),
-            permits: Arc::new(Semaphore::new(
-                options.max_concurrent_requests.get().min(Semaphore::MAX_PERMITS),
-            )),
+            permits: Arc::new(Semaphore::new(permits)),
             parsed_values: Arc::new(Semaphore::new(2 * crate::json::MAX_VALUES)),
             workers: Workers::new(options.validation_workers.get()),
             options,

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use serde_json::Value;
-use tengen_model::{ModelFolder, WeightsOnDisk};
+use tengen_model::ModelFolder;
 
 use crate::RouterArgs;
 
@@ -27,7 +27,7 @@ impl Model {
         let eos_ids = folder.eos_ids(&config)?;
         let text = |key: &str| config["text_config"].get(key).or(config.get(key));
         let id = args.model_id.clone().unwrap_or_else(|| args.model_path.display().to_string());
-        let WeightsOnDisk { bytes: size, modified } = folder.weights_on_disk()?;
+        let (size, modified) = folder.size_and_time()?;
         Ok(Self {
             digest: blake3::hash(format!("{id} {:?} {size} {config}", args.model_sha).as_bytes()).to_string(),
             id,

@@ -1,7 +1,6 @@
 //! The one stream of updates that a queued request produces, whatever its dialect.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::SelectAll;
@@ -36,14 +35,9 @@ pub struct Run {
 }
 
 impl Run {
-    pub(super) fn new(
-        handle: RequestHandle,
-        prompts: Vec<Queued>,
-        streams: Vec<ChoiceStream>,
-        validation: Duration,
-    ) -> Self {
+    pub(super) fn new(handle: RequestHandle, prompts: Vec<Queued>, streams: Vec<ChoiceStream>) -> Self {
         let prompt_tokens = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
-        let usage = Usage { prompt_tokens, validation, ..Usage::default() };
+        let usage = Usage { prompt_tokens, ..Usage::default() };
         let (choices, streams) = (streams.len(), streams.into_iter().collect());
         Self { handle, prompts, usage, choices, open: choices, finish: None, streams }
     }

@@ -59,7 +59,9 @@ impl RequestHandle {
             report::queued(prompt.tokens.len(), max_tokens);
             prompts.push(prompt);
         }
-        Ok(Run::new(self.clone(), prompts, streams, validation))
+        let mut run = Run::new(self.clone(), prompts, streams);
+        run.usage.validation = validation;
+        Ok(run)
     }
 }
 

@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::dialect::TgiError;
 use super::request::{self, Route};
 use crate::error::{Error, Result};
 use crate::openai::{self, chat_request};
@@ -17,10 +16,7 @@ use crate::{json, respond};
 #[utoipa::path(
     post, path = "/invocations", tag = "TGI",
     request_body(content = Object, example = json!({"inputs": "Hello", "parameters": {"max_new_tokens": 8}})),
-    responses(
-        (status = 200, description = "What that body's own route answers"),
-        (status = "4XX", description = "The request is refused", body = TgiError),
-    ),
+    responses((status = 200, description = "What that body's own route answers")),
 )]
 pub async fn invocations(handle: RequestHandle, body: Value) -> Result<Response> {
     match ["inputs", "messages", "prompt"].map(|key| !body[key].is_null()) {
@@ -47,10 +43,7 @@ struct VertexResponse {
 /// Vertex AI: several requests, and the text of each answer
 #[utoipa::path(
     post, path = "/vertex", tag = "TGI", request_body = VertexRequest,
-    responses(
-        (status = 200, description = "One text for each instance", body = VertexResponse),
-        (status = "4XX", description = "The request is refused", body = TgiError),
-    ),
+    responses((status = 200, description = "One text for each instance", body = VertexResponse)),
 )]
 pub async fn vertex(handle: RequestHandle, body: Value) -> Result<Response> {
     let instances = handle.read(|pipeline| read_instances(body, pipeline)).await?;

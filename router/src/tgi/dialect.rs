@@ -22,6 +22,7 @@ pub const DIALECT: Dialect = Dialect {
         };
         json!(TgiError { error: format!("{prefix}{error}"), error_type: error.kind.error_type() })
     },
+    error_schema: "TgiError",
     framing: SERVER_SENT_EVENTS,
     key: BEARER,
 };

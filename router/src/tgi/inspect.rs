@@ -11,7 +11,6 @@ use tengen_output::Vocabulary;
 use tengen_prompt::Prompt;
 use utoipa::ToSchema;
 
-use super::dialect::TgiError;
 use super::request::GenerateRequest;
 use crate::error::Result;
 use crate::openai::chat_request::{self, ChatRequest};
@@ -47,10 +46,7 @@ fn tokens(prompt: &Prompt, vocabulary: &Vocabulary) -> Vec<PromptToken> {
 /// Tokenize a raw prompt
 #[utoipa::path(
     post, path = "/tokenize", tag = "TGI", request_body = GenerateRequest,
-    responses(
-        (status = 200, description = "The tokens that `/generate` would run", body = Vec<PromptToken>),
-        (status = "4XX", description = "The request is refused", body = TgiError),
-    ),
+    responses((status = 200, description = "The tokens that `/generate` would run", body = Vec<PromptToken>)),
 )]
 pub async fn tokenize(handle: RequestHandle, body: Value) -> Result<Response> {
     let raw = handle.read(|_| json::read(body).map(GenerateRequest::into_raw)).await?;
@@ -61,22 +57,18 @@ pub async fn tokenize(handle: RequestHandle, body: Value) -> Result<Response> {
 /// Render and tokenize a chat
 #[utoipa::path(
     post, path = "/chat_tokenize", tag = "TGI", request_body = ChatRequest,
-    responses(
-        (status = 200, description = "The prompt that the chat would run", body = ChatTokens),
-        (status = "4XX", description = "The request is refused", body = TgiError),
-    ),
+    responses((status = 200, description = "The prompt that the chat would run", body = ChatTokens)),
 )]
 pub async fn chat_tokenize(handle: RequestHandle, body: Value) -> Result<Response> {
     let parsed = handle.read(|pipeline| chat_request::parse(body, &pipeline.options)).await?;
     let prompt = handle.inspect(Input::Chat(parsed.chat), parsed.settings).await?;
-    handle
-        .work(move |pipeline| {
-            let tokenize_response = tokens(&prompt, pipeline.vocabulary());
-            let mut response = respond::json(ChatTokens { tokenize_response, templated_text: prompt.text });
-            headers::set_losses(response.headers_mut(), prompt.dropped, prompt.omitted);
-            Ok(response)
-        })
-        .await
+    let reply = move |pipeline: &Pipeline| {
+        let tokenize_response = tokens(&prompt, pipeline.vocabulary());
+        let mut response = respond::json(ChatTokens { tokenize_response, templated_text: prompt.text });
+        headers::set_losses(response.headers_mut(), prompt.dropped, prompt.omitted);
+        Ok(response)
+    };
+    handle.work(reply).await
 }
 
 #[derive(Serialize, ToSchema)]

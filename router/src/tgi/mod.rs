@@ -9,7 +9,7 @@ mod request;
 use axum::response::Response;
 use serde_json::Value;
 
-use self::dialect::{DIALECT, TgiError};
+use self::dialect::DIALECT;
 use self::reply::{GenerateResponse, StreamResponse, TokenEncoder};
 use self::request::{GenerateRequest, Route};
 use crate::error::Result;
@@ -19,13 +19,10 @@ use crate::{respond, streaming};
 /// Continue a raw prompt, streamed if `stream` is set
 #[utoipa::path(
     post, path = "/", tag = "TGI", request_body = GenerateRequest,
-    responses(
-        (status = 200, description = "A list of one answer, or one event a token", content(
-            (Vec<GenerateResponse> = "application/json"),
-            (StreamResponse = "text/event-stream"),
-        )),
-        (status = "4XX", description = "The request is refused", body = TgiError),
-    ),
+    responses((status = 200, description = "A list of one answer, or one event a token", content(
+        (Vec<GenerateResponse> = "application/json"),
+        (StreamResponse = "text/event-stream"),
+    ))),
 )]
 pub async fn root(handle: RequestHandle, body: Value) -> Result<Response> {
     answer(handle, body, Route::Root).await
@@ -34,10 +31,7 @@ pub async fn root(handle: RequestHandle, body: Value) -> Result<Response> {
 /// Continue a raw prompt
 #[utoipa::path(
     post, path = "/generate", tag = "TGI", request_body = GenerateRequest,
-    responses(
-        (status = 200, description = "The answer", body = GenerateResponse),
-        (status = "4XX", description = "The request is refused", body = TgiError),
-    ),
+    responses((status = 200, description = "The answer", body = GenerateResponse)),
 )]
 pub async fn generate(handle: RequestHandle, body: Value) -> Result<Response> {
     answer(handle, body, Route::Generate).await
@@ -46,10 +40,7 @@ pub async fn generate(handle: RequestHandle, body: Value) -> Result<Response> {
 /// Continue a raw prompt, token by token
 #[utoipa::path(
     post, path = "/generate_stream", tag = "TGI", request_body = GenerateRequest,
-    responses(
-        (status = 200, description = "One event a token", body = StreamResponse, content_type = "text/event-stream"),
-        (status = "4XX", description = "The request is refused", body = TgiError),
-    ),
+    responses((status = 200, description = "One event a token", body = StreamResponse, content_type = "text/event-stream")),
 )]
 pub async fn generate_stream(handle: RequestHandle, body: Value) -> Result<Response> {
     answer(handle, body, Route::Stream).await

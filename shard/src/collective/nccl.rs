@@ -39,11 +39,8 @@ impl Nccl {
         let comm = Comm::from_rank(stream, rank, world_size, id).map_err(failed("join the ranks"))?;
         self.comm.get_or_init(|| comm);
         // NCCL allocates its buffers at the first sum, which must come before the cache is sized.
-        self.all_reduce(&Tensor::zeros(
-            1 << 20,
-            DType::F32,
-            &candle_core::Device::Cuda(self.device.clone()),
-        )?)?;
+        let device = candle_core::Device::Cuda(self.device.clone());
+        self.all_reduce(&Tensor::zeros(1 << 20, DType::F32, &device)?)?;
         Ok(())
     }
 

@@ -84,10 +84,8 @@ impl Segment {
         let segment = Self { file, map, id: *id, rank, world_size };
         ensure!(segment.mailbox(0).nonce.load(Ordering::SeqCst) == nonce, STALE);
         system::lock_byte(&segment.file, rank).with_context(|| format!("another shard is rank {rank}"))?;
-        ensure!(
-            segment.mailbox(rank).joined.load(Ordering::SeqCst) == 0,
-            "rank {rank} cannot rejoin the group that it left: restart all shards"
-        );
+        let is_new = segment.mailbox(rank).joined.load(Ordering::SeqCst) == 0;
+        ensure!(is_new, "rank {rank} cannot rejoin the group that it left: restart all shards");
         Ok(segment)
     }
 

@@ -133,10 +133,8 @@ impl Config {
             heads.is_multiple_of(kv_heads),
             "`num_attention_heads` ({heads}) is not a multiple of `num_key_value_heads` ({kv_heads})"
         );
-        ensure!(
-            (2..=MAX_HEAD_DIM).contains(&head_dim),
-            "`head_dim` must be from 2 to {MAX_HEAD_DIM}, not {head_dim}"
-        );
+        let in_range = (2..=MAX_HEAD_DIM).contains(&head_dim);
+        ensure!(in_range, "`head_dim` must be from 2 to {MAX_HEAD_DIM}, not {head_dim}");
         let query_scalar = fields.query_pre_attn_scalar.unwrap_or(head_dim as f64);
         ensure!(query_scalar > 0.0, "`query_pre_attn_scalar` must be positive");
         ensure!(fields.rms_norm_eps >= 0.0, "`rms_norm_eps` must not be negative");
@@ -265,9 +263,7 @@ fn routing(fields: &Fields, layer: usize) -> Result<Option<Routing>> {
     if experts == 0 || !sparse || fields.mlp_only_layers.contains(&layer) {
         return Ok(None);
     }
-    ensure!(
-        (1..=experts).contains(&chosen),
-        "`num_experts_per_tok` must be from 1 to {experts}, not {chosen}"
-    );
+    let in_range = (1..=experts).contains(&chosen);
+    ensure!(in_range, "`num_experts_per_tok` must be from 1 to {experts}, not {chosen}");
     Ok(Some(Routing { experts, chosen, normalized: fields.norm_topk_prob.unwrap_or(true) }))
 }

@@ -84,10 +84,8 @@ impl Rope {
             family.model_type
         );
         let width = (head_dim as f64 * share) as usize;
-        ensure!(
-            (2..=head_dim).contains(&width) && width.is_multiple_of(2),
-            "cannot rotate {width} of a head's {head_dim} values in pairs"
-        );
+        let pairs = (2..=head_dim).contains(&width) && width.is_multiple_of(2);
+        ensure!(pairs, "cannot rotate {width} of a head's {head_dim} values in pairs");
 
         let trained = fields.max_position_embeddings.get();
         let original = fields.original_max_position_embeddings.or(settings.original_max_position_embeddings);

@@ -29,10 +29,8 @@ pub fn open(rank: usize, gpus: usize, asked: Option<DType>, stored: DType) -> Re
     let (name, has_bf16) = (context.name()?, context.compute_capability()?.0 >= AMPERE);
     let dtype = asked.unwrap_or(if has_bf16 && stored != DType::F16 { DType::BF16 } else { DType::F16 });
     ensure!(has_bf16 || dtype != DType::BF16, "{name} cannot compute in bfloat16: pass --dtype float16");
-    ensure!(
-        has_bf16 || !cfg!(feature = "flash-attn"),
-        "{name} is too old for flash-attn: build with `cuda` alone"
-    );
+    let runs = has_bf16 || !cfg!(feature = "flash-attn");
+    ensure!(runs, "{name} is too old for flash-attn: build with `cuda` alone");
     tracing::info!("Rank {rank} runs on GPU {ordinal}, {name}, in {}", dtype.as_str());
     Ok((device, dtype))
 }

@@ -25,13 +25,12 @@ struct Builder<'a> {
     loader: &'a Loader<'a>,
     config: &'a Config,
     split: Split,
-    quantization: Quantization,
 }
 
 impl Decoder {
-    pub fn load(loader: &Loader, config: Config, split: Split, quantization: Quantization) -> Result<Self> {
+    pub fn load(loader: &Loader, config: Config, split: Split) -> Result<Self> {
         let prefix = prefix(loader.checkpoint)?;
-        let builder = Builder { loader, config: &config, split, quantization };
+        let builder = Builder { loader, config: &config, split };
 
         let vocabulary = split.share(config.vocab_size);
         let table = |name: &str| -> Result<Slice> {
@@ -46,8 +45,9 @@ impl Decoder {
             name => Some(table(name.unwrap_or(&HEADS[0]))?),
         };
         // The embeddings and the head keep 8 bits: there, 4 cost the most accuracy and save the least.
-        let table_quantization =
-            if quantization == Quantization::Q4 { Quantization::Q8 } else { quantization };
+        let quantization =
+            if loader.quantization == Quantization::Q4 { Quantization::Q8 } else { loader.quantization };
+        let tables = Loader { quantization, ..*loader };
 
         let layer = |(index, layer)| builder.layer(&format!("{prefix}layers.{index}"), layer);
         let layers = config.layers.iter().enumerate().map(layer).collect::<Result<_>>()?;
@@ -61,8 +61,8 @@ impl Decoder {
         }
         Ok(Self {
             stored: elements::dtype(embeddings.element),
-            embeddings: loader.pack(&[embeddings], None, table_quantization)?,
-            head: head.map(|head| loader.pack(&[head], None, table_quantization)).transpose()?,
+            embeddings: tables.pack(&[embeddings], None)?,
+            head: head.map(|head| tables.pack(&[head], None)).transpose()?,
             layers,
             norm: builder.norm(&format!("{prefix}norm"), config.hidden_size)?,
             heads: split.heads(config.heads, config.kv_heads),
@@ -88,7 +88,7 @@ fn unused_in_layers<'a>(checkpoint: &'a Checkpoint, prefix: &str) -> Vec<&'a str
 
 impl Builder<'_> {
     fn layer(&self, path: &str, layer: &LayerConfig) -> Result<Layer> {
-        let Self { loader, config, quantization, .. } = *self;
+        let Self { loader, config, .. } = *self;
         let (hidden, heads) = (config.hidden_size, self.split.heads(config.heads, config.kv_heads));
         let norm = |name: &str| self.norm(&format!("{path}.{name}"), hidden);
         let norms = |before, after: Option<&str>| -> Result<Norms> {
@@ -115,9 +115,9 @@ impl Builder<'_> {
         let adds_bias = config.output_bias && self.split.rank == 0;
         Ok(Layer {
             attention_norms,
-            qkv: loader.column_parallel(&qkv, hidden, config.qkv_bias, quantization)?,
+            qkv: loader.column_parallel(&qkv, hidden, config.qkv_bias)?,
             qk_norm: config.qk_norm.then(qk_norm).transpose()?,
-            output: loader.row_parallel(&output, hidden, queries, adds_bias, quantization)?,
+            output: loader.row_parallel(&output, hidden, queries, adds_bias)?,
             mlp_norms,
             feed_forward: match layer.routing {
                 None => FeedForward::Dense(self.mlp(&format!("{path}.mlp"), MLP, layer.mlp_width)?),
@@ -135,13 +135,13 @@ impl Builder<'_> {
     }
 
     fn mlp(&self, path: &str, [gate, up, down]: [&str; 3], width: usize) -> Result<Mlp> {
-        let Self { loader, config, split, quantization, .. } = *self;
+        let Self { loader, config, split } = *self;
         let (share, hidden, biased) = ((width, split.share(width)), config.hidden_size, config.mlp_bias);
         let gate_up = self.parts(path, "gate_up_proj", [(gate, share.clone()), (up, share.clone())]);
         let down = format!("{path}.{down}");
         Ok(Mlp {
-            gate_up: loader.column_parallel(&gate_up, hidden, biased, quantization)?,
-            down: loader.row_parallel(&down, hidden, share, biased && split.rank == 0, quantization)?,
+            gate_up: loader.column_parallel(&gate_up, hidden, biased)?,
+            down: loader.row_parallel(&down, hidden, share, biased && split.rank == 0)?,
         })
     }
 
@@ -170,10 +170,7 @@ impl Builder<'_> {
         let gate_up = [0, 1].map(|half| gate_up.rows(shifted(&share, (2 * index + half) * width)));
         let down = checkpoint.matrix(&format!("{path}.down_proj"), experts * hidden, width)?;
         let down = down.rows(index * hidden..(index + 1) * hidden).columns(share);
-        Ok(Mlp {
-            gate_up: self.loader.pack(&gate_up, None, self.quantization)?,
-            down: self.loader.pack(&[down], None, self.quantization)?,
-        })
+        Ok(Mlp { gate_up: self.loader.pack(&gate_up, None)?, down: self.loader.pack(&[down], None)? })
     }
 
     /// Where this rank's rows of several layers are, whether they are stored apart or as one named `fused`.
@@ -215,9 +212,10 @@ mod tests {
         edit(&mut json);
         let (checkpoint, ops) =
             (Checkpoint::open(tengen_model::ModelFolder(&folder).weights().unwrap()).unwrap(), Tuned::new(1));
-        let loader = Loader { checkpoint: &checkpoint, ops: &ops, element: None };
+        let loader =
+            Loader { checkpoint: &checkpoint, ops: &ops, element: None, quantization: Quantization::None };
         let split = Split { rank: 0, world_size: 2 };
-        Decoder::load(&loader, config::tests::parse(json), split, Quantization::None).unwrap();
+        Decoder::load(&loader, config::tests::parse(json), split).unwrap();
         unused_in_layers(&checkpoint, prefix(&checkpoint).unwrap()).first().map(ToString::to_string)
     }
 

@@ -34,6 +34,9 @@ pub struct Capabilities {
 /// On a CPU, a step is bound by reading the weights up to this many tokens.
 const CHEAP_TOKENS_ON_CPU: u32 = 8;
 
+/// One value for each output of a layer, if it has a bias.
+pub type Bias = Option<Vec<f32>>;
+
 pub trait Ops {
     fn capabilities(&self) -> Capabilities;
 
@@ -43,12 +46,7 @@ pub trait Ops {
     fn dtype(&self) -> DType;
 
     /// Stacks `parts`, each `[outputs, inputs]`, into one layer.
-    fn linear(
-        &self,
-        parts: &[Rows],
-        bias: Option<Vec<f32>>,
-        quantization: Quantization,
-    ) -> Result<Box<dyn Linear>>;
+    fn linear(&self, parts: &[Rows], bias: Bias, quantization: Quantization) -> Result<Box<dyn Linear>>;
 
     fn kv_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>>;
 

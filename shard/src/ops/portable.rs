@@ -10,7 +10,7 @@ use tengen_proto::BlockId;
 
 use super::paged::{PagedStep, Pages};
 use super::{
-    Activation, Attention, CHEAP_TOKENS_ON_CPU, Capabilities, KvCache, KvShape, Linear, Ops, Pass,
+    Activation, Attention, Bias, CHEAP_TOKENS_ON_CPU, Capabilities, KvCache, KvShape, Linear, Ops, Pass,
     Quantization, Rotary, Rows, Sequence,
 };
 use crate::elements;
@@ -45,12 +45,7 @@ impl Ops for Portable {
         self.dtype
     }
 
-    fn linear(
-        &self,
-        parts: &[Rows],
-        bias: Option<Vec<f32>>,
-        quantization: Quantization,
-    ) -> Result<Box<dyn Linear>> {
+    fn linear(&self, parts: &[Rows], bias: Bias, quantization: Quantization) -> Result<Box<dyn Linear>> {
         ensure!(matches!(quantization, Quantization::None), "the portable operations cannot quantize");
         let upload = |part: &Rows| {
             let (bytes, stored) = (elements::contiguous(part), elements::dtype(part.element));

@@ -9,7 +9,7 @@ use tengen_proto::BlockId;
 
 use super::host::read;
 use super::{
-    Activation, Attention, CHEAP_TOKENS_ON_CPU, Capabilities, KvCache, KvShape, Linear, Ops, Pass,
+    Activation, Attention, Bias, CHEAP_TOKENS_ON_CPU, Capabilities, KvCache, KvShape, Linear, Ops, Pass,
     Quantization, Rows, Sequence,
 };
 
@@ -50,12 +50,7 @@ impl Ops for Tuned {
         DType::F32
     }
 
-    fn linear(
-        &self,
-        parts: &[Rows],
-        bias: Option<Vec<f32>>,
-        quantization: Quantization,
-    ) -> Result<Box<dyn Linear>> {
+    fn linear(&self, parts: &[Rows], bias: Bias, quantization: Quantization) -> Result<Box<dyn Linear>> {
         Ok(Box::new(Packed { kernels: self.0.clone(), matrix: self.0.pack(parts, quantization)?, bias }))
     }
 
@@ -100,7 +95,7 @@ impl Ops for Tuned {
 struct Packed {
     kernels: Rc<Kernels>,
     matrix: PackedMatrix,
-    bias: Option<Vec<f32>>,
+    bias: Bias,
 }
 
 impl Linear for Packed {

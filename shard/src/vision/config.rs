@@ -188,10 +188,8 @@ impl Outer {
         // The embeddings are a state too, and negative indices count from the end.
         let states = i32::from(layers) + 1;
         let resolve = |&index: &i32| {
-            ensure!(
-                (-states..states).contains(&index),
-                "`vision_feature_layer` {index} is beyond {layers} layers"
-            );
+            let in_range = (-states..states).contains(&index);
+            ensure!(in_range, "`vision_feature_layer` {index} is beyond {layers} layers");
             Ok(index.rem_euclid(states) as usize)
         };
         indices.iter().map(resolve).collect()
@@ -200,10 +198,8 @@ impl Outer {
     fn projector(&self, tower: Tower) -> Result<ConnectorConfig> {
         // Only these leave one feature for each patch, which unpadding needs in transformers too.
         let strategy = if tower == Tower::Clip { "default" } else { "full" };
-        ensure!(
-            self.vision_feature_select_strategy == strategy,
-            "`vision_feature_select_strategy` must be \"{strategy}\" with this encoder"
-        );
+        let agrees = self.vision_feature_select_strategy == strategy;
+        ensure!(agrees, "`vision_feature_select_strategy` must be \"{strategy}\" with this encoder");
         let activation = activation(&self.projector_hidden_act)?;
         Ok(ConnectorConfig::Projector { activation, biased: self.multimodal_projector_bias })
     }

@@ -35,11 +35,9 @@ impl Connector {
         Ok(match config.connector {
             ConnectorConfig::PixelShuffle { factor } => {
                 let projection = format!("{root}connector.modality_projection.proj");
-                Self::PixelShuffle {
-                    norm: Norm::load(loader, &format!("{encoder}.post_layernorm"), config)?,
-                    factor,
-                    projection: loader.linear(&projection, hidden, inputs * factor * factor)?,
-                }
+                let norm = Norm::load(loader, &format!("{encoder}.post_layernorm"), config)?;
+                let projection = loader.linear(&projection, hidden, inputs * factor * factor)?;
+                Self::PixelShuffle { norm, factor, projection }
             }
             ConnectorConfig::Projector { activation, biased } => {
                 let widths = Widths { inputs, middle: hidden, outputs: hidden, biased };

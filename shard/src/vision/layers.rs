@@ -7,7 +7,7 @@ use candle_core::Tensor;
 
 use super::config::VisionConfig;
 use crate::model::Compute;
-use crate::ops::{Activation, Linear, Ops, Quantization};
+use crate::ops::{Activation, Linear, Ops};
 use crate::split::Split;
 use crate::weights::{Loader, Part};
 
@@ -90,9 +90,9 @@ impl Block {
         let firsts: Vec<_> = firsts.iter().map(part).collect();
         let (second, adds_bias) = (format!("{path}.{second}"), biased && split.rank == 0);
         Ok(Self {
-            first: loader.column_parallel(&firsts, inputs, biased, Quantization::None)?,
+            first: loader.column_parallel(&firsts, inputs, biased)?,
             middle,
-            second: loader.row_parallel(&second, outputs, (width, range), adds_bias, Quantization::None)?,
+            second: loader.row_parallel(&second, outputs, (width, range), adds_bias)?,
             sharded: split.world_size > 1,
         })
     }

@@ -17,7 +17,12 @@ fn load() -> (Compute, Vision) {
     let config = VisionConfig::parse(&tengen_model::ModelFolder(&folder).config().unwrap()).unwrap().unwrap();
     let (checkpoint, ops) =
         (Checkpoint::open(tengen_model::ModelFolder(&folder).weights().unwrap()).unwrap(), Tuned::new(1));
-    let loader = Loader { checkpoint: &checkpoint, ops: &ops, element: None };
+    let loader = Loader {
+        checkpoint: &checkpoint,
+        ops: &ops,
+        element: None,
+        quantization: crate::ops::Quantization::None,
+    };
     let vision = Vision::load(&loader, config, HIDDEN, Split { rank: 0, world_size: 1 }).unwrap();
     (Compute { ops: Box::new(ops), collective: Collective::new(0, 1, &Device::Cpu).unwrap() }, vision)
 }

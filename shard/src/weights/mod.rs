@@ -14,7 +14,7 @@ use tengen_kernels::Element;
 
 pub use self::checkpoint::Checkpoint;
 use crate::elements;
-use crate::ops::{Linear, Ops, Quantization, Rows};
+use crate::ops::{Bias, Linear, Ops, Quantization, Rows};
 
 /// A rectangle of a stored matrix, not yet read.
 #[derive(Clone, Copy)]
@@ -71,11 +71,13 @@ pub struct Part {
     pub rows: Range<usize>,
 }
 
+#[derive(Clone, Copy)]
 pub struct Loader<'a> {
     pub checkpoint: &'a Checkpoint,
     pub ops: &'a dyn Ops,
     /// What matrices are converted to, if anything.
     pub element: Option<Element>,
+    pub quantization: Quantization,
 }
 
 impl Loader<'_> {
@@ -92,27 +94,22 @@ impl Loader<'_> {
         self.ops.tensor(self.values(name, shape.iter().product())?, shape)
     }
 
-    /// A whole layer, with its bias if it has one.
+    /// A whole layer, never quantized, with its bias if it has one.
     pub fn linear(&self, layer: &str, outputs: usize, inputs: usize) -> Result<Box<dyn Linear>> {
         let biased = self.contains(&format!("{layer}.bias"));
-        self.row_parallel(layer, outputs, (inputs, 0..inputs), biased, Quantization::None)
+        let plain = Loader { quantization: Quantization::None, ..*self };
+        plain.row_parallel(layer, outputs, (inputs, 0..inputs), biased)
     }
 
     /// A layer of which this rank computes some outputs: those of `parts`, stacked.
-    pub fn column_parallel(
-        &self,
-        parts: &[Part],
-        inputs: usize,
-        biased: bool,
-        quantization: Quantization,
-    ) -> Result<Box<dyn Linear>> {
+    pub fn column_parallel(&self, parts: &[Part], inputs: usize, biased: bool) -> Result<Box<dyn Linear>> {
         let slice = |Part { layer, outputs, rows }: &Part, suffix: &str, columns| -> Result<Slice> {
             Ok(self.checkpoint.matrix(&format!("{layer}.{suffix}"), *outputs, columns)?.rows(rows.clone()))
         };
         let weights = parts.iter().map(|part| slice(part, "weight", inputs)).collect::<Result<Vec<_>>>()?;
         let biases = parts.iter().map(|part| slice(part, "bias", 1)?.values());
         let bias = if biased { Some(biases.collect::<Result<Vec<_>>>()?.concat()) } else { None };
-        self.pack(&weights, bias, quantization)
+        self.pack(&weights, bias)
     }
 
     /// A layer of which this rank reads some inputs. The ranks' results are summed, so only one adds the bias.
@@ -122,30 +119,24 @@ impl Loader<'_> {
         outputs: usize,
         (inputs, columns): (usize, Range<usize>),
         adds_bias: bool,
-        quantization: Quantization,
     ) -> Result<Box<dyn Linear>> {
         let weights = self.checkpoint.matrix(&format!("{layer}.weight"), outputs, inputs)?.columns(columns);
         let bias = adds_bias.then(|| self.values(&format!("{layer}.bias"), outputs)).transpose()?;
-        self.pack(&[weights], bias, quantization)
+        self.pack(&[weights], bias)
     }
 
     /// Stacks slices of equal width into one layer.
-    pub fn pack(
-        &self,
-        parts: &[Slice],
-        bias: Option<Vec<f32>>,
-        quantization: Quantization,
-    ) -> Result<Box<dyn Linear>> {
+    pub fn pack(&self, parts: &[Slice], bias: Bias) -> Result<Box<dyn Linear>> {
         let maps = parts.iter().map(|part| part.map()).collect::<Result<Vec<_>>>()?;
         let mut views: Vec<_> = parts.iter().zip(&maps).map(|(part, map)| part.view(map)).collect();
         let Some(element) = self.element.filter(|wanted| parts.iter().any(|part| part.element != *wanted))
         else {
-            return self.ops.linear(&views, bias, quantization);
+            return self.ops.linear(&views, bias, self.quantization);
         };
         let converted: Vec<_> = views.iter().map(|view| elements::convert(view, element)).collect();
         for (view, bytes) in views.iter_mut().zip(&converted) {
             *view = Rows { bytes, element, stride: view.columns, ..*view };
         }
-        self.ops.linear(&views, bias, quantization)
+        self.ops.linear(&views, bias, self.quantization)
     }
 }

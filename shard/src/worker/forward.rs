@@ -50,7 +50,7 @@ impl Worker {
             let samples = rows.iter().map(|row| row.samples as usize).sum();
             self.score(&session.samplers, rows, &states, samples, &mut outputs)?;
             if samples > 0 {
-                input = self.sampling_input(session, rows, &states.narrow(0, 0, samples)?)?;
+                input = self.gather(session, rows, &states.narrow(0, 0, samples)?)?;
             }
         }
         let forward_nanos = started.elapsed().as_nanos() as u64;
@@ -120,12 +120,7 @@ impl Worker {
         Ok(())
     }
 
-    fn sampling_input(
-        &self,
-        session: &Session,
-        rows: &[Row],
-        states: &Tensor,
-    ) -> Result<Option<SamplingInput>> {
+    fn gather(&self, session: &Session, rows: &[Row], states: &Tensor) -> Result<Option<SamplingInput>> {
         let (logits, collective) = (self.decoder.logits(states)?, &self.compute.collective);
         let greedy = |row: &Row| {
             row.samples == 0 || !row.masked && sampler_of(&session.samplers, row).is_plain_greedy()

@@ -90,9 +90,9 @@ impl Worker {
         config: Config,
         vision: Option<VisionConfig>,
         split: Split,
-        threads: usize,
     ) -> Result<Self> {
         let (started, options) = (Instant::now(), &args.options);
+        let threads = options.threads_of(split.rank, split.world_size);
         let (files, folder) = (ModelFolder(&args.model_path).weights()?, args.model_path.display());
         ensure!(!files.is_empty(), "{folder} has no safetensors weights ({})", supported());
         let checkpoint = Checkpoint::open(files)?;
@@ -124,10 +124,11 @@ impl Worker {
             Some(Quantize::Q8) => Quantization::Q8,
             Some(Quantize::Q4) => Quantization::Q4,
         };
-        let loader = Loader { checkpoint: &checkpoint, ops: &*ops, element };
+        let loader =
+            Loader { checkpoint: &checkpoint, ops: &*ops, element, quantization: Quantization::None };
         let vision =
             vision.map(|vision| Vision::load(&loader, vision, config.hidden_size, split)).transpose()?;
-        let decoder = Decoder::load(&loader, config, split, quantization)?;
+        let decoder = Decoder::load(&Loader { quantization, ..loader }, config, split)?;
         let worker = Self {
             options: options.clone(),
             split,
@@ -195,12 +196,8 @@ impl Worker {
         let (config, memory) = (&self.decoder.config, self.kv_memory()?);
         let blocks = memory.blocks(config, request)?;
         let cache = self.compute.ops.kv_cache(self.decoder.kv_shape(blocks))?;
-        tracing::info!(
-            "Rank {} has a KV cache of {} tokens, {} when full",
-            self.split.rank,
-            blocks * BLOCK_TOKENS,
-            Bytes(blocks as u64 * memory.block_bytes)
-        );
+        let (tokens, size) = (blocks * BLOCK_TOKENS, Bytes(blocks as u64 * memory.block_bytes));
+        tracing::info!("Rank {} has a KV cache of {tokens} tokens, {size} when full", self.split.rank);
         let mut session =
             Session { limits: Limits::new(config, request, blocks), cache, samplers: HashMap::new() };
         if memory.on_gpu {

@@ -85,10 +85,8 @@ impl Limits {
         ensure!(!row.masked || row.samples == 1, "a masked row takes one sample, not {}", row.samples);
         for span in &row.images {
             let end = span.offset as usize + span.length as usize;
-            ensure!(
-                span.length > 0 && end <= count,
-                "an image span is empty or ends past the row's {count} tokens"
-            );
+            let fits = span.length > 0 && end <= count;
+            ensure!(fits, "an image span is empty or ends past the row's {count} tokens");
         }
         Ok(())
     }

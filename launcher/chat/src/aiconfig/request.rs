@@ -70,10 +70,8 @@ impl Document {
 
     fn picture(&self, attachment: &Value) -> Result<Picture> {
         let mime_type = attachment["mime_type"].as_str().unwrap_or("image/*");
-        ensure!(
-            mime_type.starts_with("image"),
-            "an attachment is {mime_type}, and only pictures can be sent"
-        );
+        let is_picture = mime_type.starts_with("image");
+        ensure!(is_picture, "an attachment is {mime_type}, and only pictures can be sent");
         let data = &attachment["data"];
         let value = data.as_str().or(data["value"].as_str()).context("an attachment has no `data`")?;
         // Paths have a dot, and base64 has none.

@@ -131,12 +131,13 @@ impl Scheduler {
             return;
         }
         self.counts.prompt_tokens += request.prompt.len() as u64;
-        let siblings = ids.zip(choices).map(|(id, (sampling, constrained))| {
-            let state = if id == first { State::Waiting(Tail::Own) } else { State::Following };
-            Sequence::new(id, request.clone(), sampling, constrained, state)
-        });
+        let sibling =
+            |(id, (sampling, constrained))| Sequence::new(id, request.clone(), sampling, constrained);
         let place = self.sequences.partition_point(|sequence| sequence.id < first);
-        self.sequences.splice(place..place, siblings);
+        self.sequences.splice(place..place, ids.zip(choices).map(sibling));
+        if let Some(leader) = self.index(first) {
+            self.sequences[leader].state = State::Waiting(Tail::Own);
+        }
     }
 
     pub fn cancel(&mut self, id: SequenceId) {

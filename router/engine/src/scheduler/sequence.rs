@@ -72,13 +72,7 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(
-        id: SequenceId,
-        request: Arc<Request>,
-        sampling: Sampling,
-        constrained: bool,
-        state: State,
-    ) -> Self {
+    pub fn new(id: SequenceId, request: Arc<Request>, sampling: Sampling, constrained: bool) -> Self {
         Self {
             id,
             sampling,
@@ -86,7 +80,7 @@ impl Sequence {
             tokens: request.prompt.clone(),
             computed: 0,
             blocks: Vec::new(),
-            state,
+            state: State::Following,
             passed: 0,
             planned: 0,
             scores: request.score_prompt.then(Vec::new),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use hyper_util::rt::TokioIo;
 use tengen_proto::shard_client::ShardClient;
-use tengen_proto::{InfoRequest, InfoResponse, MAX_MESSAGE_BYTES, Socket, StepRequest, WarmupRequest};
+use tengen_proto::{InfoRequest, InfoResponse, MAX_MESSAGE_BYTES, StepRequest, WarmupRequest};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -63,7 +63,7 @@ async fn dial(rank: usize, path: &Path, timeout: Duration) -> Result<Channel, St
         )
     };
     let stream = loop {
-        match UnixStream::connect(path).await.and_then(Socket::new) {
+        match UnixStream::connect(path).await {
             Ok(stream) => break stream,
             Err(error) if Instant::now() >= deadline => return Err(never_joined(&error)),
             Err(_) => sleep(SOCKET_POLL).await,

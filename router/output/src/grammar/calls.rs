@@ -1,6 +1,7 @@
 //! The grammar of tool calls, spelled as each model's template spells them.
 
 use serde_json::{Value, json};
+use tengen_prompt::CallPlan;
 use tengen_prompt::formats::{
     ARGS, CALL_ID, CallBody, CallFormat, FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END, VALUE_ENDS,
 };
@@ -11,18 +12,14 @@ use super::references::resolve;
 use super::{Kinds, Schema};
 
 /// The calls that follow the first one's opener.
-pub(super) fn calls(
-    lark: &mut Lark,
-    format: &CallFormat,
-    functions: &[(&str, &Schema)],
-    several: bool,
-) -> String {
-    let options: Vec<String> =
-        functions.iter().map(|(name, schema)| call(lark, format, name, schema)).collect();
+pub(super) fn calls(lark: &mut Lark, plan: &CallPlan, schemas: &[Schema]) -> String {
+    let (format, functions) = (plan.format, plan.functions.iter().zip(schemas));
+    let options: Vec<_> =
+        functions.map(|(function, schema)| call(lark, format, &function.name, schema)).collect();
     let call = lark.rule(&options.join(" | "));
     let [before, after] =
         format.list.map(|[start, end]| [format!("/{start}/"), literal(end)]).unwrap_or_default();
-    let more = if several { format!("({} {call})*", literal(format.separator)) } else { String::new() };
+    let more = if plan.several { format!("({} {call})*", literal(format.separator)) } else { String::new() };
     lark.rule(&format!("{before} {call} {more} {after}"))
 }
 

@@ -122,9 +122,7 @@ impl Grammar<'_> {
     }
 
     fn calls(&self, calls: &CallPlan, lark: &mut Lark) -> String {
-        let names = calls.functions.iter().map(|function| function.name.as_str());
-        let functions: Vec<_> = names.zip(self.arguments).collect();
-        let body = calls::calls(lark, calls.format, &functions, calls.several);
+        let body = calls::calls(lark, calls, self.arguments);
         let opener = calls.format.openers[0];
         let unmarked = calls.format.body == CallBody::BareJson;
         if calls.required || self.format.is_some() {

@@ -54,12 +54,7 @@ pub(super) fn render(template: &Template, turns: &[Turn], context: Context) -> R
 }
 
 /// Fill-in-the-middle: the user's text comes before the gap, and `suffix` after it.
-pub(super) fn render_infill(
-    template: &Template,
-    turns: &[Turn],
-    suffix: &str,
-    context: Context,
-) -> Result<Text> {
+pub(super) fn render_infill(template: &Template, turns: &[Turn], context: Context) -> Result<Text> {
     let text_of = |role| {
         let turn = turns.iter().rfind(|turn| turn.role == role);
         turn.map(|turn| turn.flattened(context.image_marker)).unwrap_or_default()
@@ -68,7 +63,7 @@ pub(super) fn render_infill(
         ("system", &text_of(Role::System)),
         ("prompt", &text_of(Role::User)),
         ("response", &Text::default()),
-        ("suffix", &Text::new(suffix, Origin::CLIENT)),
+        ("suffix", &Text::new(context.conversation.suffix.as_deref().unwrap_or_default(), Origin::CLIENT)),
     ];
     template.render_slots(&slots, context)
 }

@@ -73,8 +73,8 @@ impl Template {
     }
 
     pub fn render(&self, turns: &[Turn], context: Context) -> Result<Text> {
-        if let Some(suffix) = &context.conversation.suffix {
-            return legacy::render_infill(self, turns, suffix, context);
+        if context.conversation.suffix.is_some() {
+            return legacy::render_infill(self, turns, context);
         }
         if self.is_legacy() {
             return legacy::render(self, turns, context);

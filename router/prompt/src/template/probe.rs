@@ -2,12 +2,13 @@
 
 use std::cell::Cell;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use tengen_jinja::{Origin, Text};
 
 use super::{Context, Program, Template};
+use crate::tools::{OFFERED, sample_chat};
 use crate::turns::Annotated;
-use crate::{Chunk, Content, Conversation, Error, Image, Message, Role, ToolCall};
+use crate::{Chunk, Content, Conversation, Error, Image, Message, Role};
 
 const WORD: &str = "PROBE7f3a";
 
@@ -89,7 +90,7 @@ pub(super) fn probe_capabilities(template: &mut Template, named_tokens: &Map<Str
         template.capabilities.arguments_as_text = round_trip.is_some();
     }
     let offer = render(template, Conversation { tools: tool_round_trip().tools, ..user(vec![word()]) });
-    template.capabilities.shows_tools = offer.as_ref().is_some_and(|text| text.contains("probe_offered"));
+    template.capabilities.shows_tools = offer.as_ref().is_some_and(|text| text.contains(OFFERED));
     template.capabilities.shows_messages |= offer.as_ref().is_some_and(|text| text.contains(WORD));
 
     let messages =
@@ -107,19 +108,8 @@ fn unquoted(text: Text) -> bool {
 }
 
 fn tool_round_trip() -> Conversation {
-    let id = Some("probe0001".to_owned());
-    let arguments = Map::from_iter([("text".to_owned(), json!("a"))]);
-    let call = ToolCall { id: id.clone(), name: "probe".into(), arguments };
-    let messages = vec![
-        Message::new(Role::User, "a"),
-        Message { tool_calls: vec![call], ..Message::new(Role::Assistant, "") },
-        Message { tool_call_id: id, name: Some("probe".into()), ..Message::new(Role::Tool, "a") },
-    ];
-    let properties = json!({"text": {"type": "string", "description": "a"}});
-    let parameters = json!({"type": "object", "properties": properties, "required": ["text"]});
-    let function = json!({"name": "probe_offered", "description": "a", "parameters": parameters});
-    Conversation {
-        tools: vec![json!({"type": "function", "function": function})],
-        ..Conversation::new(messages)
-    }
+    let mut chat =
+        sample_chat(&Conversation { tools: vec![Value::Null], ..Conversation::default() }, 1, "probe000");
+    chat.messages[2].name = Some(chat.messages[1].tool_calls[0].name.clone());
+    chat
 }

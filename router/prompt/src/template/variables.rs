@@ -1,7 +1,7 @@
 //! Builds the variables of a Jinja template, in the shapes that transformers gives them.
 
 use indexmap::IndexSet;
-use tengen_jinja::{Error, Origin, Text, Value, Variables};
+use tengen_jinja::{Origin, Result, Text, Value, Variables};
 
 use super::Context;
 use super::probe::{ContentFormat, TemplateCapabilities};
@@ -12,21 +12,21 @@ pub(super) fn for_messages(
     turns: &[Turn],
     capabilities: &TemplateCapabilities,
     context: Context,
-) -> Result<Variables, Error> {
+) -> Result<Variables> {
     let mut variables = shared(context)?;
     let messages = turns.iter().map(|turn| message(turn, capabilities, context.image_marker));
-    variables.push(("messages".into(), Value::list(messages.collect::<Result<_, _>>()?)?));
+    variables.push(("messages".into(), Value::list(messages.collect::<Result<_>>()?)?));
     Ok(variables)
 }
 
-pub(super) fn for_slots(slots: &[(&str, &Text)], context: Context) -> Result<Variables, Error> {
+pub(super) fn for_slots(slots: &[(&str, &Text)], context: Context) -> Result<Variables> {
     let mut variables = shared(context)?;
     variables.extend(slots.iter().map(|(name, text)| ((*name).into(), (*text).clone().into())));
     Ok(variables)
 }
 
 /// The variables that every template gets. If a name occurs twice, the later value wins.
-fn shared(context: Context) -> Result<Variables, Error> {
+fn shared(context: Context) -> Result<Variables> {
     let conversation = context.conversation;
     let mut variables: Variables = vec![("documents".into(), Value::None), ("tools".into(), Value::None)];
     for (values, origin) in [(context.named_tokens, Origin::Template), (&conversation.kwargs, Origin::CLIENT)]
@@ -37,13 +37,13 @@ fn shared(context: Context) -> Result<Variables, Error> {
     }
     if !conversation.tools.is_empty() {
         let tools = conversation.tools.iter().map(|tool| Value::from_json(tool, Origin::CLIENT));
-        variables.push(("tools".into(), Value::list(tools.collect::<Result<_, _>>()?)?));
+        variables.push(("tools".into(), Value::list(tools.collect::<Result<_>>()?)?));
     }
     variables.push(("add_generation_prompt".into(), Value::Bool(context.adds_generation_prompt())));
     Ok(variables)
 }
 
-fn message(turn: &Turn, capabilities: &TemplateCapabilities, image_marker: &str) -> Result<Value, Error> {
+fn message(turn: &Turn, capabilities: &TemplateCapabilities, image_marker: &str) -> Result<Value> {
     let client = |text| Value::from(Text::new(text, Origin::CLIENT));
     let mut fields = vec![("role".into(), turn.role.as_str().into())];
     fields.extend(turn.tool_call_id.map(|id| ("tool_call_id".into(), client(id))));
@@ -56,7 +56,7 @@ fn message(turn: &Turn, capabilities: &TemplateCapabilities, image_marker: &str)
     }
     if !turn.calls.is_empty() {
         let calls = turn.calls.iter().map(|(call, origin)| tool_call(call, *origin, capabilities));
-        fields.push(("tool_calls".into(), Value::list(calls.collect::<Result<_, _>>()?)?));
+        fields.push(("tool_calls".into(), Value::list(calls.collect::<Result<_>>()?)?));
     }
     for (name, value) in turn.extra.iter().copied().flatten().filter(|(_, value)| !value.is_null()) {
         fields.push((client(name), Value::from_json(value, Origin::CLIENT)?));
@@ -68,7 +68,7 @@ fn message(turn: &Turn, capabilities: &TemplateCapabilities, image_marker: &str)
     Value::dict(fields)
 }
 
-fn content(turn: &Turn, format: ContentFormat, image_marker: &str) -> Result<Value, Error> {
+fn content(turn: &Turn, format: ContentFormat, image_marker: &str) -> Result<Value> {
     let is_chat_turn = matches!(turn.role, Role::User | Role::Assistant);
     let as_list = match format {
         ContentFormat::String => false,
@@ -86,10 +86,10 @@ fn content(turn: &Turn, format: ContentFormat, image_marker: &str) -> Result<Val
             Value::dict([("type".into(), Text::new("image", Origin::Placeholder(*image)).into())])
         }
     });
-    Value::list(parts.collect::<Result<_, _>>()?)
+    Value::list(parts.collect::<Result<_>>()?)
 }
 
-fn tool_call(call: &ToolCall, origin: Origin, capabilities: &TemplateCapabilities) -> Result<Value, Error> {
+fn tool_call(call: &ToolCall, origin: Origin, capabilities: &TemplateCapabilities) -> Result<Value> {
     let mut arguments = Value::from_json_object(&call.arguments, origin)?;
     if capabilities.arguments_as_text {
         arguments = arguments.to_json()?.into();

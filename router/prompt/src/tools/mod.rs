@@ -8,7 +8,7 @@ mod probe;
 
 pub use functions::Function;
 pub use probe::ProbedTemplate;
-pub(crate) use probe::{ToolProbes, ToolSupport};
+pub(crate) use probe::{OFFERED, ToolProbes, ToolSupport, sample_chat};
 
 use crate::formats::{CallFormat, REASONING_FORMATS, ReasoningFormat};
 use crate::{Conversation, Result, Role};
@@ -64,11 +64,11 @@ pub struct CallPlan {
 
 /// [`Renderer::plan_chat`](crate::Renderer::plan_chat) for a template that the caller runs, which is probed each time.
 pub fn plan_chat(
-    conversation: &mut Conversation,
-    settings: &ToolSettings,
+    chat: &mut Conversation,
+    tools: &ToolSettings,
     template: ProbedTemplate,
 ) -> Result<ChatPlan> {
-    plan(conversation, settings, template.source, |conversation| ToolSupport::probe(conversation, &template))
+    plan(chat, tools, template.source, |chat| ToolSupport::probe(chat, &template))
 }
 
 pub(crate) fn plan(
@@ -100,7 +100,7 @@ pub(crate) fn plan(
         // Written as text, a last message with calls would look like one to continue.
         conversation.continue_final_message = Some(continues);
         let format = (!functions.is_empty()).then_some(support.format);
-        polyfill::write_history_as_text(&mut conversation.messages, format, support.shows_results);
+        polyfill::history_as_text(&mut conversation.messages, format, support.shows_results);
     } else if !support.shows_parallel_calls {
         polyfill::one_call_a_turn(&mut conversation.messages);
     }

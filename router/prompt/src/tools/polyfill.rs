@@ -27,11 +27,7 @@ pub(super) fn describe_tools(conversation: &mut Conversation) {
 
 /// Writes past calls into their messages' text, and unless the template `shows_results`, makes each
 /// run of results one user message. Ids appear where order alone would not pair results with calls.
-pub(super) fn write_history_as_text(
-    messages: &mut Vec<Message>,
-    format: Option<&CallFormat>,
-    shows_results: bool,
-) {
+pub(super) fn history_as_text(messages: &mut Vec<Message>, format: Option<&CallFormat>, shows_results: bool) {
     let mut names = HashMap::new();
     let mut only_call = None;
     let mut rest = std::mem::take(messages).into_iter().peekable();

@@ -9,7 +9,7 @@ use crate::formats::{CallFormat, GENERIC, HERMES};
 use crate::{Conversation, Message, Role, ToolCall};
 
 const MAX_KEPT_PROBES: usize = 256;
-const OFFERED: &str = "probe_offered";
+pub(crate) const OFFERED: &str = "probe_offered";
 const CALLED: [&str; 2] = ["probe_first", "probe_second"];
 const RESULT: &str = "probe_result";
 
@@ -37,7 +37,7 @@ pub(crate) struct ToolSupport {
 impl ToolSupport {
     pub fn probe(conversation: &Conversation, template: &ProbedTemplate) -> Self {
         let render =
-            |calls: usize, id_prefix: &str| (template.render)(&sample(conversation, calls, id_prefix));
+            |calls: usize, id_prefix: &str| (template.render)(&sample_chat(conversation, calls, id_prefix));
         let shows = |text: &Option<String>, word| text.as_ref().is_some_and(|text| text.contains(word));
         let one_call = render(1, "probe000");
         let as_sent = template.exact && template.source.to_lowercase().contains("tool");
@@ -68,20 +68,15 @@ pub(crate) struct ToolProbes(Mutex<HashMap<blake3::Hash, ToolSupport>>);
 
 impl ToolProbes {
     /// `sent_tools` says whether the request had tools, even if they are no longer in the conversation.
-    pub fn get(
-        &self,
-        conversation: &Conversation,
-        sent_tools: bool,
-        template: &ProbedTemplate,
-    ) -> ToolSupport {
-        let Conversation { tools, kwargs, go_template, .. } = conversation;
+    pub fn get(&self, chat: &Conversation, sent_tools: bool, template: &ProbedTemplate) -> ToolSupport {
+        let Conversation { tools, kwargs, go_template, .. } = chat;
         let key =
             blake3::hash(json!([sent_tools, tools.is_empty(), kwargs, go_template]).to_string().as_bytes());
         let known = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(support) = known().get(&key) {
             return *support;
         }
-        let support = ToolSupport::probe(conversation, template);
+        let support = ToolSupport::probe(chat, template);
         let mut known = known();
         if known.len() < MAX_KEPT_PROBES {
             known.insert(key, support);
@@ -92,7 +87,7 @@ impl ToolProbes {
 
 /// A question, and that many calls with their results. It has tools if the real conversation has,
 /// since a model may keep another template for that case.
-fn sample(real: &Conversation, calls: usize, id_prefix: &str) -> Conversation {
+pub(crate) fn sample_chat(real: &Conversation, calls: usize, id_prefix: &str) -> Conversation {
     let tool = json!({"type": "function", "function": {
         "name": OFFERED,
         "description": "Looks a city up.",

@@ -14,7 +14,7 @@ use serde_json::{Error, Result, Value};
 
 /// A struct takes its fields out of `json`, and leaves nulls in their places.
 pub fn read<T: DeserializeOwned>(json: impl BorrowMut<Value>) -> Result<T> {
-    serde_path_to_error::deserialize(Reader { json, expected: None }).map_err(|error| {
+    serde_path_to_error::deserialize(Reader::new(json)).map_err(|error| {
         let path: String = error.path().iter().map(|step| format!(".{step}").replace(".[", "[")).collect();
         Error::custom(format_args!("{path}{}", error.inner()))
     })
@@ -56,6 +56,10 @@ struct Reader<J> {
 }
 
 impl<J: BorrowMut<Value>> Reader<J> {
+    fn new(json: J) -> Self {
+        Self { json, expected: None }
+    }
+
     fn mismatch(&self, visitor: &dyn Expected) -> Error {
         mismatch("", self.json.borrow(), self.expected.clone().unwrap_or_else(|| visitor.to_string()))
     }
@@ -87,19 +91,13 @@ impl<'de, J: BorrowMut<Value>> Deserializer<'de> for Reader<J> {
 
     fn deserialize_seq<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value> {
         let Value::Array(items) = self.json.borrow_mut() else { return Err(self.mismatch(&visitor)) };
-        visitor.visit_seq(SeqDeserializer::new(items.drain(..).map(|json| Reader { json, expected: None })))
+        visitor.visit_seq(SeqDeserializer::new(items.drain(..).map(Reader::new)))
     }
 
-    fn deserialize_struct<V: Visitor<'de>>(
-        mut self,
-        _: &str,
-        names: &[&str],
-        visitor: V,
-    ) -> Result<V::Value> {
+    fn deserialize_struct<V: Visitor<'de>>(mut self, _: &str, keys: &[&str], visitor: V) -> Result<V::Value> {
         let Value::Object(fields) = self.json.borrow_mut() else { return Err(self.mismatch(&visitor)) };
-        let mut take =
-            |name| Reader { json: fields.get_mut(name).map_or(Value::Null, Value::take), expected: None };
-        visitor.visit_map(MapDeserializer::new(names.iter().map(|&name| (name, take(name)))))
+        let mut take = |key| Reader::new(fields.get_mut(key).map_or(Value::Null, Value::take));
+        visitor.visit_map(MapDeserializer::new(keys.iter().map(|&key| (key, take(key)))))
     }
 
     /// A keyword, in any letter case.

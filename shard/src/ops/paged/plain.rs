@@ -84,16 +84,11 @@ impl Plain {
             }
             let tokens = token..token + runs.len() * queries;
             token = tokens.end;
-            Ok(Tile {
-                tokens,
-                sources: Tensor::new(sources, pages.device())?,
-                visible: Tensor::from_vec(visible, (runs.len(), 1, 1, queries, keys), pages.device())?,
-            })
+            let visible = Tensor::from_vec(visible, (runs.len(), 1, 1, queries, keys), pages.device())?;
+            Ok(Tile { tokens, sources: Tensor::new(sources, pages.device())?, visible })
         };
-        Ok(Self {
-            tiles: tiles.iter().map(tile).collect::<Result<_>>()?,
-            minus_infinity: Tensor::new(f32::NEG_INFINITY, pages.device())?,
-        })
+        let minus_infinity = Tensor::new(f32::NEG_INFINITY, pages.device())?;
+        Ok(Self { tiles: tiles.iter().map(tile).collect::<Result<_>>()?, minus_infinity })
     }
 
     pub fn attend(&self, queries: &Tensor, pages: &LayerPages, scale: f32) -> Result<Tensor> {
