@@ -1,9 +1,9 @@
 //! Reads request bodies as JSON, with errors that name the field at fault.
 
-use std::fmt;
+use std::{fmt, mem};
 
 use serde::de::{self, Deserialize, DeserializeOwned, Deserializer};
-use serde_json::{Map, Value};
+use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::error::{Error, Kind, Result};
@@ -104,8 +104,8 @@ pub fn fold_keys(value: &mut Value) {
     if let Value::Object(fields) = value
         && fields.keys().any(|key| key.contains(|c: char| c.is_ascii_uppercase()))
     {
-        let folded = std::mem::take(fields).into_iter().map(|(key, value)| (key.to_ascii_lowercase(), value));
-        *fields = folded.collect::<Map<_, _>>();
+        *fields =
+            mem::take(fields).into_iter().map(|(key, value)| (key.to_ascii_lowercase(), value)).collect();
     }
 }
 

@@ -36,13 +36,10 @@ pub fn check_host(config: &Config, tower_parameters: u64, options: &ShardOptions
         [(Quantize::Q8, "q8"), (Quantize::Q4, "q4")].into_iter().find(|(kind, _)| size(Some(*kind)) <= limit);
     let advice = smaller
         .map(|(kind, name)| format!(", or pass --quantize {name}, which takes {}", Bytes(size(Some(kind)))));
-    ensure!(
-        size(options.quantize) <= limit,
-        "the model's weights take {} and the memory limit is {}: give it more memory{}",
-        Bytes(size(options.quantize)),
-        Bytes(limit),
-        advice.unwrap_or_default()
-    );
+    let (needed, advice) = (size(options.quantize), advice.unwrap_or_default());
+    let sizes =
+        format!("the model's weights take {} and the memory limit is {}", Bytes(needed), Bytes(limit));
+    ensure!(needed <= limit, "{sizes}: give it more memory{advice}");
     Ok(())
 }
 

@@ -246,12 +246,14 @@ fn every_file_that_an_index_names_is_fetched() {
 
 #[test]
 fn a_stale_index_on_the_hub_gives_way_to_the_single_file() {
-    let setup = Setup::new(&[]);
-    let index = json!({"weight_map": {"a": "model-1-of-2.safetensors", "b": "model-2-of-2.safetensors"}});
-    setup.hub.state().files.insert("model.safetensors.index.json".into(), index.to_string().into());
-    succeeds(setup.download());
-    assert!(setup.snapshot().join(WEIGHTS).exists());
-    assert_eq!(setup.hub.weight_offsets(), [0]);
+    let stale = json!({"weight_map": {"a": "model-1-of-2.safetensors", "b": "model-2-of-2.safetensors"}});
+    for index in [stale.to_string(), "{".into()] {
+        let setup = Setup::new(&[]);
+        setup.hub.state().files.insert("model.safetensors.index.json".into(), index.into());
+        succeeds(setup.download());
+        assert!(setup.snapshot().join(WEIGHTS).exists());
+        assert_eq!(setup.hub.weight_offsets(), [0]);
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use crate::client::{Client, Ending};
 use crate::picture::Picture;
 use crate::reply::{Replies, Reply};
 use crate::store::Store;
-use crate::terminal::{aside, note, say};
+use crate::terminal::{note, print_dimmed, say};
 
 pub(crate) struct Session {
     pub client: Client,
@@ -87,11 +87,11 @@ impl View {
             say(&format!("--- reply {number} ---\n"));
         }
         if reply.reasoning.len() > self.reasoning {
-            aside(&reply.reasoning[self.reasoning..]);
+            print_dimmed(&reply.reasoning[self.reasoning..]);
         }
         if reply.text.len() > self.text {
             if self.text == 0 && !reply.reasoning.is_empty() {
-                aside("\n\n");
+                print_dimmed("\n\n");
             }
             say(&reply.text[self.text..]);
         }

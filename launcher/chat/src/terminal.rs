@@ -21,12 +21,12 @@ pub(crate) fn say(text: &str) {
 }
 
 /// All else goes to standard error, dimmed.
-pub(crate) fn aside(text: &str) {
+pub(crate) fn print_dimmed(text: &str) {
     let dim = stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let (start, end) = if dim { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
     let _ = write!(stderr(), "{start}{}{end}", sanitize(text));
 }
 
 pub(crate) fn note(line: &str) {
-    aside(&format!("{line}\n"));
+    print_dimmed(&format!("{line}\n"));
 }

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use crate::folder::{FileError, ModelFolder, parse_json};
@@ -22,13 +22,19 @@ struct Index {
 impl ModelFolder<'_> {
     /// The files that should hold the weights, whether or not they are there.
     pub fn weight_names(self) -> Result<BTreeSet<String>> {
-        if self.has(WEIGHTS) || !self.has(WEIGHTS_INDEX) {
+        if !self.uses_index() {
             return Ok([WEIGHTS.into()].into());
         }
-        let index: Index = parse_json(&self.text(WEIGHTS_INDEX)?).context(WEIGHTS_INDEX)?;
-        if let Some(file) = index.weight_map.values().filter(|file| !stays_inside(file)).min() {
+        let names = self.indexed(WEIGHTS_INDEX.into())?;
+        if let Some(file) = names.iter().find(|file| !stays_inside(file)) {
             bail!("{WEIGHTS_INDEX} names {file:?}, which is outside the model's folder");
         }
+        Ok(names)
+    }
+
+    /// `context` words a damaged index.
+    fn indexed(self, context: String) -> Result<BTreeSet<String>> {
+        let index: Index = parse_json(&self.text(WEIGHTS_INDEX)?).context(context)?;
         Ok(index.weight_map.into_values().collect())
     }
 
@@ -45,18 +51,29 @@ impl ModelFolder<'_> {
 
     /// The files to load. With neither standard name, which the launcher refuses, a shard that is started
     /// by hand takes every safetensors file.
-    pub fn weights(self) -> Result<BTreeSet<PathBuf>> {
-        if self.has(WEIGHTS) || self.has(WEIGHTS_INDEX) {
-            return Ok(self.weight_names()?.iter().map(|name| self.join(name)).collect());
+    pub fn weights(self, supported: &str) -> Result<Vec<PathBuf>> {
+        if self.uses_index() {
+            let names = self.indexed(format!("{} is not valid", self.join(WEIGHTS_INDEX).display()))?;
+            return Ok(names.iter().map(|name| self.join(name)).collect());
         }
+        let found = if self.has(WEIGHTS) { vec![self.join(WEIGHTS)] } else { self.safetensors()? };
+        ensure!(!found.is_empty(), "{} has no safetensors weights ({supported})", self.0.display());
+        Ok(found)
+    }
+
+    fn uses_index(self) -> bool {
+        self.has(WEIGHTS_INDEX) && !self.has(WEIGHTS)
+    }
+
+    fn safetensors(self) -> Result<Vec<PathBuf>> {
         let entries = fs::read_dir(self.0).map_err(|error| FileError::unreadable(self.0, error))?;
-        let paths = entries.flatten().map(|entry| entry.path());
+        let paths = BTreeSet::from_iter(entries.flatten().map(|entry| entry.path())).into_iter();
         Ok(paths.filter(|path| path.extension().is_some_and(|end| end == "safetensors")).collect())
     }
 
-    /// The bytes of the weights on disk, and when they last changed.
+    /// The bytes of all safetensors files, and when they last changed.
     pub fn size_and_time(self) -> Result<(u64, Option<SystemTime>)> {
-        let files: Vec<_> = self.weights()?.iter().flat_map(fs::metadata).collect();
+        let files: Vec<_> = self.safetensors()?.iter().flat_map(fs::metadata).collect();
         let modified = files.iter().flat_map(fs::Metadata::modified).max();
         Ok((files.iter().map(fs::Metadata::len).sum(), modified))
     }

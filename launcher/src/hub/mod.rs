@@ -105,9 +105,12 @@ fn download(request: &Request<'_>, repository: &Repository, patience: Patience) 
     Wanted::NoWeights.require(&snapshot.folder, &|_| Ok(()))?;
 
     if request.wanted != Wanted::NoWeights {
-        let names = Vec::from_iter(folder.weight_names()?);
+        let names = match folder.weight_names() {
+            Err(damaged) if damaged.is::<serde_json::Error>() => Vec::new(),
+            names => Vec::from_iter(names?),
+        };
         in_parallel(&names, |name| take(name))?;
-        // An index may be left over from before the weights became one file.
+        // An index may be damaged, or left over from before the weights became one file.
         if names != [WEIGHTS] && folder.require_weights("").is_err() {
             take(WEIGHTS)?;
         }

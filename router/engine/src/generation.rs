@@ -11,14 +11,14 @@ use tokio::sync::mpsc;
 
 use crate::link::{Command, Link};
 use crate::scheduler::SequenceId;
-use crate::sender::{Delivery, EventSender, MAX_UNREAD};
+use crate::sender::{EventSender, MAX_UNREAD, Message};
 use crate::{Event, Failure, Timings};
 
 /// One choice's events. It is paused while nobody reads it, and cancelled when dropped.
 pub struct Generation {
     id: SequenceId,
     link: Link,
-    deliveries: mpsc::UnboundedReceiver<Delivery>,
+    messages: mpsc::UnboundedReceiver<Message>,
     unread: Arc<AtomicUsize>,
     timings: Timings,
     ended: bool,
@@ -26,8 +26,8 @@ pub struct Generation {
 
 impl Generation {
     pub(crate) fn open(id: SequenceId, link: Link, started: Arc<OnceLock<Instant>>) -> (EventSender, Self) {
-        let (sender, deliveries, unread) = EventSender::open(started);
-        (sender, Self { id, link, deliveries, unread, timings: Timings::default(), ended: false })
+        let (sender, messages, unread) = EventSender::open(started);
+        (sender, Self { id, link, messages, unread, timings: Timings::default(), ended: false })
     }
 
     pub fn timings(&self) -> Timings {
@@ -42,8 +42,8 @@ impl Stream for Generation {
         if self.ended {
             return Poll::Ready(None);
         }
-        let failure = match ready!(self.deliveries.poll_recv(context)) {
-            Some(Delivery::Event(event, timings)) => {
+        let failure = match ready!(self.messages.poll_recv(context)) {
+            Some(Message::Event(event, timings)) => {
                 if self.unread.fetch_sub(1, Ordering::SeqCst) == MAX_UNREAD / 2 {
                     self.link.send(Command::CaughtUp(self.id));
                 }
@@ -51,7 +51,7 @@ impl Stream for Generation {
                 self.ended = matches!(event, Event::Token { finish: Some(_), .. });
                 return Poll::Ready(Some(Ok(event)));
             }
-            Some(Delivery::Ended(outcome)) => outcome.err().map(Failure::Request),
+            Some(Message::Ended(outcome)) => outcome.err().map(Failure::Request),
             None => Some(Failure::Engine(self.link.cause())),
         };
         self.ended = true;

@@ -12,14 +12,14 @@ use crate::{Event, Timings};
 /// A choice with this many unread events is paused until half of them have been read.
 pub const MAX_UNREAD: usize = 256;
 
-pub enum Delivery {
+pub enum Message {
     Event(Event, Timings),
     Ended(Result<(), String>),
 }
 
 /// Writing never waits. The channel stays bounded because a choice with a full backlog is paused.
 pub(crate) struct EventSender {
-    deliveries: mpsc::UnboundedSender<Delivery>,
+    messages: mpsc::UnboundedSender<Message>,
     unread: Arc<AtomicUsize>,
     submitted: Instant,
     /// Shared by the choices of a job.
@@ -28,20 +28,20 @@ pub(crate) struct EventSender {
 }
 
 impl EventSender {
-    /// Also gives the reader its end, and the count of unread events.
+    /// Also returns the receiver, and the count of unread events.
     pub fn open(
         started: Arc<OnceLock<Instant>>,
-    ) -> (Self, mpsc::UnboundedReceiver<Delivery>, Arc<AtomicUsize>) {
-        let ((deliveries, receiver), unread) = (mpsc::unbounded_channel(), Arc::<AtomicUsize>::default());
+    ) -> (Self, mpsc::UnboundedReceiver<Message>, Arc<AtomicUsize>) {
+        let ((messages, receiver), unread) = (mpsc::unbounded_channel(), Arc::<AtomicUsize>::default());
         let submitted = Instant::now();
-        (Self { deliveries, unread: unread.clone(), submitted, started, first_token: None }, receiver, unread)
+        (Self { messages, unread: unread.clone(), submitted, started, first_token: None }, receiver, unread)
     }
 
     pub fn write(&mut self, update: Update, now: Instant) {
         let started = *self.started.get_or_init(|| now);
-        let delivery = match update {
+        let message = match update {
             Update::Started => return,
-            Update::Ended(outcome) => Delivery::Ended(outcome),
+            Update::Ended(outcome) => Message::Ended(outcome),
             Update::Event { event, cached_tokens } => {
                 let first_token = match event {
                     Event::Token { .. } => *self.first_token.get_or_insert(now),
@@ -49,11 +49,11 @@ impl EventSender {
                 };
                 let (queue, prefill) = (started - self.submitted, first_token - started);
                 self.unread.fetch_add(1, Ordering::SeqCst);
-                Delivery::Event(event, Timings { queue, prefill, decode: now - first_token, cached_tokens })
+                Message::Event(event, Timings { queue, prefill, decode: now - first_token, cached_tokens })
             }
         };
         // A reader that has gone has also sent its cancellation.
-        let _ = self.deliveries.send(delivery);
+        let _ = self.messages.send(message);
     }
 
     pub fn is_backed_up(&self) -> bool {

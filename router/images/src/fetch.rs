@@ -33,12 +33,9 @@ pub struct Fetcher {
 
 impl Fetcher {
     pub fn new(options: &ImageOptions) -> Self {
-        Self {
-            guard: Guard(options.allow_image_hosts.as_slice().into()),
-            max_bytes: options.max_image_fetch_size,
-            timeout_seconds: options.image_fetch_timeout,
-            client: OnceCell::new(),
-        }
+        let guard = Guard(options.allow_image_hosts.as_slice().into());
+        let (max_bytes, timeout_seconds) = (options.max_image_fetch_size, options.image_fetch_timeout);
+        Self { guard, max_bytes, timeout_seconds, client: OnceCell::new() }
     }
 
     /// Gives up once the timeout has passed since `start`, whatever it is doing then.

@@ -1,6 +1,6 @@
 //! Turns the address or the base64 of a picture into tiles, a content hash and placeholder text.
 //!
-//! It has never heard of messages, tokens or shards.
+//! It knows nothing of messages, tokens or shards.
 
 mod address;
 mod decode;

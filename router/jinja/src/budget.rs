@@ -53,7 +53,7 @@ pub fn spend(steps: usize) -> Result<(), Error> {
 }
 
 /// Checks that a value being built may reach this size.
-pub fn afford(bytes: usize) -> Result<(), Error> {
+pub fn check_fits(bytes: usize) -> Result<(), Error> {
     if HELD_BYTES.get().saturating_add(bytes) > MAX_HELD_BYTES.get() {
         return Err(Error::Runaway("it takes too much memory".into()));
     }

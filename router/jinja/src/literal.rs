@@ -59,8 +59,6 @@ pub(crate) fn parse_float(text: &str) -> Option<f64> {
 fn without_underscores(text: &str) -> Option<String> {
     let groups: Vec<&str> = text.trim_matches(is_space).split('_').collect();
     let is_digit = |c: char| c.is_ascii_alphanumeric();
-    groups
-        .windows(2)
-        .all(|pair| pair[0].ends_with(is_digit) && pair[1].starts_with(is_digit))
-        .then(|| groups.concat())
+    let between_digits = |pair: &[&str]| pair[0].ends_with(is_digit) && pair[1].starts_with(is_digit);
+    groups.windows(2).all(between_digits).then(|| groups.concat())
 }

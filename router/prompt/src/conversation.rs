@@ -8,7 +8,7 @@ pub struct Conversation {
     pub messages: Vec<Message>,
     /// Tool definitions in OpenAI's form, as sent.
     pub tools: Vec<Value>,
-    /// Has its name from before it was a policy. [`Conversation::with_layout`] sets it.
+    /// How messages are arranged. The field keeps its released name; set it with [`Conversation::with_layout`].
     pub dialect: LayoutPolicy,
     /// Extra template variables (`chat_template_kwargs`).
     pub kwargs: Map<String, Value>,

@@ -12,20 +12,17 @@ mod conversation;
 mod error;
 pub mod formats;
 mod go;
-mod turns;
-
 mod layout;
 mod markdown;
 mod options;
 mod prompt;
 mod prompter;
 mod renderer;
-
 mod template;
-
 mod tokens;
 mod tools;
 mod truncate;
+mod turns;
 mod wire;
 
 pub use aliases::{Dialect, Sight};
@@ -38,4 +35,4 @@ pub use prompter::{Limit, Prompter};
 pub use renderer::{Capabilities, Renderer, VisionSupport};
 pub use tengen_model::FileError as LoadError;
 pub use tools::{CallPlan, ChatPlan, Function, ProbedTemplate, ToolChoice, ToolSettings, plan_chat};
-pub use wire::{ChatMessage, messages_from_json};
+pub use wire::{ChatMessage, function_tag, messages_from_json, one_of};

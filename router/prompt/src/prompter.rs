@@ -106,14 +106,10 @@ impl Prompter {
         let (mut text, mut markers) = (Text::default(), Vec::new());
         match content {
             Content::Text(whole) => text.push_template(whole),
-            Content::Chunks(chunks) => {
-                for chunk in chunks {
-                    match chunk {
-                        Chunk::Text(part) => text.push_template(part),
-                        Chunk::Image(_) => markers.push((text.len()..text.len(), markers.len())),
-                    }
-                }
-            }
+            Content::Chunks(chunks) => chunks.iter().for_each(|chunk| match chunk {
+                Chunk::Text(part) => text.push_template(part),
+                Chunk::Image(_) => markers.push((text.len()..text.len(), markers.len())),
+            }),
         }
         let (text, mut places) = expand(&text, &markers, expansions)?;
         let mut prompt;

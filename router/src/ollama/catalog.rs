@@ -133,10 +133,8 @@ pub async fn show(State(pipeline): State<Arc<Pipeline>>) -> Json<Description> {
         ("block_count", model.layers),
         ("vocab_size", Some(shard.vocab_size.into())),
     ];
-    let known = sizes
-        .into_iter()
-        .filter_map(|(key, size)| Some((format!("{}.{key}", shard.model_type), size?.into())));
-    model_info.extend(known);
+    let key = |name| format!("{}.{name}", shard.model_type);
+    model_info.extend(sizes.into_iter().filter_map(|(name, size)| Some((key(name), size?.into()))));
     Json(Description {
         template: pipeline.renderer().source(false).into(),
         modified_at: model.modified.to_string(),

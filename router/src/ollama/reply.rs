@@ -48,8 +48,7 @@ pub struct OllamaResponse<'a> {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     context: Vec<u32>,
     #[serde(flatten)]
-    #[schema(value_type = Totals)]
-    totals: Option<Totals>,
+    totals: Totals,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     logprobs: Vec<TokenLogprob>,
     #[serde(rename = "_debug_info", skip_serializing_if = "Option::is_none")]
@@ -68,14 +67,19 @@ struct OllamaReply {
 
 /// On the last line only. Durations are in nanoseconds.
 #[derive(Default, Serialize, ToSchema)]
-#[serde(default)]
 struct Totals {
+    #[serde(skip_serializing_if = "is_zero")]
     total_duration: u64,
     /// From arrival until the model took the request up.
+    #[serde(skip_serializing_if = "is_zero")]
     load_duration: u64,
+    #[serde(skip_serializing_if = "is_zero")]
     prompt_eval_count: u64,
+    #[serde(skip_serializing_if = "is_zero")]
     prompt_eval_duration: u64,
+    #[serde(skip_serializing_if = "is_zero")]
     eval_count: u64,
+    #[serde(skip_serializing_if = "is_zero")]
     eval_duration: u64,
 }
 
@@ -194,7 +198,7 @@ impl Lines {
             eval_duration: nanos(usage.decode),
         };
         let done_reason = Some(if end.finish == Finish::Length { "length" } else { "stop" });
-        OllamaResponse { done: true, done_reason, context, totals: Some(totals), ..self.take(run) }
+        OllamaResponse { done: true, done_reason, context, totals, ..self.take(run) }
     }
 }
 

@@ -107,9 +107,8 @@ pub fn parse(body: Value, limits: &RequestOptions) -> Result<ParsedChat> {
 
     let deprecated = fields.functions.unwrap_or_default();
     let functions = conversation.tools.is_empty() && !deprecated.is_empty();
-    conversation
-        .tools
-        .extend(deprecated.into_iter().map(|function| json!({"type": "function", "function": function})));
+    let as_tool = |function| json!({"type": "function", "function": function});
+    conversation.tools.extend(deprecated.into_iter().map(as_tool));
     let choice = match (fields.tool_choice, fields.function_call) {
         (Some(choice), _) => tools::choice(choice).map_err(|error| error.at("tool_choice"))?,
         (None, Some(choice)) => tools::choice(choice).map_err(|error| error.at("function_call"))?,

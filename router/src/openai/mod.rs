@@ -6,7 +6,6 @@ mod completion_reply;
 mod completion_request;
 pub mod dialect;
 mod envelope;
-
 mod sampling;
 mod tools;
 
@@ -49,8 +48,7 @@ pub async fn chat(handle: RequestHandle, body: Value) -> Result<Response> {
     }
     let header = ChunkHeader::new("chatcmpl", "chat.completion", delivery, &run);
     respond::collected(run, move |answers, run| {
-        let choices =
-            answers.iter().enumerate().map(|(index, answer)| ChatChoice::new(index, answer, wanted, run));
+        let choices = (0..).zip(&answers).map(|(index, answer)| ChatChoice::new(index, answer, wanted, run));
         respond::json(header.whole(choices.collect(), run))
     })
     .await

@@ -1,9 +1,11 @@
 //! Which tools a chat may call, in OpenAI's spellings and TGI's.
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
-use tengen_prompt::ToolChoice;
+use tengen_prompt::{ToolChoice, function_tag, one_of};
 use utoipa::ToSchema;
+use utoipa::openapi::ObjectBuilder;
 
 use crate::error::{Error, Result};
 use crate::json;
@@ -12,7 +14,7 @@ use crate::json;
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "it only gives the schema")]
 pub struct Tool {
-    #[schema(pattern = "^function$")]
+    #[schema(schema_with = function_tag)]
     r#type: String,
     #[schema(inline)]
     function: FunctionDefinition,
@@ -46,10 +48,16 @@ pub struct Named {
 #[schema(as = ChosenFunction)]
 pub struct Function {
     function: Named,
+    #[serde(default, rename = "type")]
+    #[schema(schema_with = function_tag)]
+    _type: IgnoredAny,
 }
 
 #[derive(Deserialize, ToSchema)]
 pub struct Allowed {
+    #[serde(default, rename = "type")]
+    #[schema(schema_with = allowed_tag)]
+    _type: IgnoredAny,
     allowed_tools: AllowedTools,
 }
 
@@ -64,6 +72,10 @@ pub struct AllowedTools {
 enum Mode {
     Auto,
     Required,
+}
+
+fn allowed_tag() -> ObjectBuilder {
+    one_of(&["allowed_tools"])
 }
 
 /// TGI also takes a function's schema under the name `arguments`.
@@ -87,7 +99,7 @@ pub fn choice(value: Value) -> Result<ToolChoice> {
             _ => ToolChoice::Named(word),
         },
         ChosenTools::Function(tool) => ToolChoice::Named(tool.function.name),
-        ChosenTools::Allowed(Allowed { allowed_tools: AllowedTools { mode, tools } }) => {
+        ChosenTools::Allowed(Allowed { allowed_tools: AllowedTools { mode, tools }, .. }) => {
             let names = tools.into_iter().map(|tool| tool.function.name).collect();
             ToolChoice::Allowed { names, required: mode == Some(Mode::Required) }
         }
@@ -108,7 +120,9 @@ impl ChosenTools {
                 Err(Error::invalid("type", "custom tools are not supported; offer a function"))
             }
             _ if has("function") => json::read(value).map(Self::Function),
-            _ if has("name") => json::read(value).map(|function| Self::Function(Function { function })),
+            _ if has("name") => {
+                json::read(value).map(|function| Self::Function(Function { _type: IgnoredAny, function }))
+            }
             _ => Err(Error::invalid("", FORMS)),
         }
     }

@@ -64,10 +64,10 @@ impl ChoiceStream {
     }
 
     fn take_token(&mut self, token: Token, ended: Option<engine::Finish>) -> Update {
-        let gap = std::mem::replace(&mut self.latest, Instant::now());
+        let previous = std::mem::replace(&mut self.latest, Instant::now());
         match self.generated {
-            0 => report::first_token(self.latest - gap),
-            _ => self.gaps.record(self.latest - gap),
+            0 => report::first_token(self.latest - previous),
+            _ => self.gaps.record(self.latest - previous),
         }
         self.generated += 1;
 

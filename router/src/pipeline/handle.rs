@@ -12,7 +12,7 @@ use crate::error::{Error, Kind, Result};
 use crate::json;
 use crate::server::{Generated, RequestRecord};
 
-/// A body up to this size is read sooner than another thread would wake.
+/// A body up to this size is parsed on the async thread, which is quicker than waking a worker.
 const INLINE_BODY_BYTES: usize = 16 << 10;
 /// A body with no more JSON values than this never waits for room to be parsed in.
 const FREE_VALUES: usize = 1 << 13;
@@ -26,9 +26,9 @@ pub enum Purpose {
 
 /// The permit is free again when the last clone is gone, CPU work that outlives its client included.
 #[derive(Clone)]
-pub struct RequestHandle(Arc<OpenRequest>);
+pub struct RequestHandle(Arc<Shared>);
 
-struct OpenRequest {
+struct Shared {
     pipeline: Arc<Pipeline>,
     purpose: Purpose,
     record: RequestRecord,
@@ -67,7 +67,7 @@ impl RequestHandle {
             return Err(Error::new(Kind::Overloaded, reason));
         };
         let (arrival, outcome, parsed) = (Instant::now(), Mutex::default(), Mutex::default());
-        let open = OpenRequest { pipeline, purpose, record, arrival, body_bytes, outcome, parsed, _permit };
+        let open = Shared { pipeline, purpose, record, arrival, body_bytes, outcome, parsed, _permit };
         Ok(Self(Arc::new(open)))
     }
 
@@ -94,7 +94,7 @@ impl RequestHandle {
         self.read(move |_| json::parse(&body)).await
     }
 
-    /// Nothing of the parsed body is left but its tokens.
+    /// Gives back the permits for the parsed body, which has been tokenized and dropped.
     pub(super) fn prepared(&self) {
         lock(&self.0.parsed).take();
     }
@@ -124,7 +124,7 @@ impl RequestHandle {
         lock(&self.0.outcome).failure.get_or_insert(kind);
     }
 
-    /// A run is over: with no `finish`, before its time.
+    /// Records the end of a run. `finish` is `None` if it was cancelled or failed.
     pub(super) fn ended(&self, usage: Usage, finish: Option<Finish>) {
         let mut outcome = lock(&self.0.outcome);
         outcome.cut_short |= finish.is_none();
@@ -151,7 +151,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Drop for OpenRequest {
+impl Drop for Shared {
     fn drop(&mut self) {
         match *lock(&self.outcome) {
             _ if self.purpose == Purpose::Inspect => {}

@@ -149,11 +149,10 @@ impl Preprocessed {
                 pipeline.prompter.raw(&raw.content, &expansions, true, limit)
             }
             Input::Tokens { tokens, .. } if tokens.len() > limit => Err(too_long(tokens.len(), false)),
-            Input::Tokens { tokens, .. } => Ok(Prompt {
-                text: pipeline.vocabulary().decode(tokens),
-                tokens: tokens.clone(),
-                ..Prompt::default()
-            }),
+            Input::Tokens { tokens, .. } => {
+                let text = pipeline.vocabulary().decode(tokens);
+                Ok(Prompt { text, tokens: tokens.clone(), ..Prompt::default() })
+            }
         };
         prompt.map_err(|error| match Error::from(error) {
             error if error.kind == Kind::TooLong => error.at(self.field()),
@@ -162,7 +161,7 @@ impl Preprocessed {
     }
 }
 
-/// A model that cannot think can only meet a request for no thought, or next to none.
+/// A model without reasoning accepts only the efforts `none` and `minimal`.
 fn check_effort(chat: &Chat, renderer: &Renderer) -> Result<()> {
     let effort = chat.conversation.kwargs.get("reasoning_effort");
     let wanted = effort.is_some_and(|effort| !effort.is_null() && effort != "none" && effort != "minimal");

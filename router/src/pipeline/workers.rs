@@ -26,9 +26,9 @@ impl Workers {
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let permits = if body_bytes > LARGE_BODY_BYTES { &self.large } else { &self.small };
-        let turn = Arc::clone(permits).acquire_owned().await;
-        // The work keeps the turn, since it runs on even if the client hangs up.
-        off_thread(move || (work(), turn).0).await
+        let permit = Arc::clone(permits).acquire_owned().await;
+        // The work keeps the permit, since it runs on even if the client hangs up.
+        off_thread(move || (work(), permit).0).await
     }
 }
 

@@ -32,7 +32,7 @@ impl Metrics {
         let this = Self(Arc::new(Recorders { general, lengths: OnceLock::new() }));
         metrics::set_global_recorder(this.clone())
             .map_err(|_| anyhow!("metrics are already being recorded"))?;
-        tokio::spawn(this.clone().keep_up());
+        tokio::spawn(this.clone().run_upkeep());
         Ok(this)
     }
 
@@ -50,7 +50,7 @@ impl Metrics {
     }
 
     /// Samples pile up until they are put in buckets, and there may be no scraper to cause that.
-    async fn keep_up(self) {
+    async fn run_upkeep(self) {
         loop {
             tokio::time::sleep(UPKEEP_INTERVAL).await;
             self.recorders().for_each(|recorder| recorder.handle().run_upkeep());

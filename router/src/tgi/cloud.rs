@@ -72,8 +72,8 @@ fn read_instances(body: Value, pipeline: &Pipeline) -> Result<Vec<(Request, Stri
     }
     let read = |instance: Value| {
         if instance["messages"].is_null() {
-            return request::parse(instance, Route::Generate, pipeline)
-                .map(|(request, wanted)| (request, wanted.prefix));
+            let (request, wanted) = request::parse(instance, Route::Generate, pipeline)?;
+            return Ok((request, wanted.prefix));
         }
         let parsed = chat_request::parse(instance, &pipeline.options)?;
         if parsed.settings.choices > 1 || !parsed.chat.conversation.tools.is_empty() {

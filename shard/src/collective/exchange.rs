@@ -44,11 +44,8 @@ impl Exchange {
             if missing.is_empty() {
                 return Ok(());
             }
-            ensure!(
-                began.elapsed() < timeout,
-                "{} did not join the other shards within {timeout:?}",
-                missing.join(" and ")
-            );
+            let missing = missing.join(" and ");
+            ensure!(began.elapsed() < timeout, "{missing} did not join the other shards within {timeout:?}");
             thread::sleep(JOIN_POLL);
         }
     }

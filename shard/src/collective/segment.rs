@@ -76,11 +76,8 @@ impl Segment {
         ensure!(target.to_string_lossy().starts_with(&format!("/memfd:{}", NAME.to_string_lossy())), STALE);
         let file = File::options().read(true).write(true).open(&path).with_context(unreachable)?;
         let map = MmapRaw::map_raw(&file)?;
-        ensure!(
-            map.len() == world_size * BYTES_PER_RANK,
-            "rank {rank} is one of {world_size} shards, but rank 0 is one of {}",
-            map.len() / BYTES_PER_RANK
-        );
+        let (same, theirs) = (map.len() == world_size * BYTES_PER_RANK, map.len() / BYTES_PER_RANK);
+        ensure!(same, "rank {rank} is one of {world_size} shards, but rank 0 is one of {theirs}");
         let segment = Self { file, map, id: *id, rank, world_size };
         ensure!(segment.mailbox(0).nonce.load(Ordering::SeqCst) == nonce, STALE);
         system::lock_byte(&segment.file, rank).with_context(|| format!("another shard is rank {rank}"))?;

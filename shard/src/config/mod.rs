@@ -84,11 +84,9 @@ pub struct Routing {
 pub fn supported() -> String {
     let families = FAMILIES.iter().map(|family| family.model_type);
     let types: Vec<_> = families.chain(WRAPPERS.iter().map(|(wrapper, _)| *wrapper)).collect();
-    format!(
-        "supported: model types {}; rope types {}; safetensors weights in bf16, f16 or f32, with a tokenizer.json",
-        types.join(", "),
-        rope::ROPE_TYPES
-    )
+    let (types, ropes) = (types.join(", "), rope::ROPE_TYPES);
+    let files = "safetensors weights in bf16, f16 or f32, with a tokenizer.json";
+    format!("supported: model types {types}; rope types {ropes}; {files}")
 }
 
 impl Config {

@@ -78,11 +78,8 @@ impl Rope {
         let mut settings = Settings::find(fields, layer, local)?;
         let theta = positive("rope_theta", settings.rope_theta.or(local_theta).or(Some(fields.rope_theta)))?;
         let share = settings.partial_rotary_factor.or(fields.partial_rotary_factor).unwrap_or(1.0);
-        ensure!(
-            share == 1.0 || family.partial_rotary,
-            "`partial_rotary_factor` is not implemented for `{}`",
-            family.model_type
-        );
+        let (known, name) = (share == 1.0 || family.partial_rotary, family.model_type);
+        ensure!(known, "`partial_rotary_factor` is not implemented for `{name}`");
         let width = (head_dim as f64 * share) as usize;
         let pairs = (2..=head_dim).contains(&width) && width.is_multiple_of(2);
         ensure!(pairs, "cannot rotate {width} of a head's {head_dim} values in pairs");

@@ -210,8 +210,10 @@ mod tests {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../integration-tests/fixtures").join(model);
         let mut json: Value = tengen_model::ModelFolder(&folder).config().unwrap();
         edit(&mut json);
-        let (checkpoint, ops) =
-            (Checkpoint::open(tengen_model::ModelFolder(&folder).weights().unwrap()).unwrap(), Tuned::new(1));
+        let (checkpoint, ops) = (
+            Checkpoint::open(tengen_model::ModelFolder(&folder).weights("").unwrap()).unwrap(),
+            Tuned::new(1),
+        );
         let loader =
             Loader { checkpoint: &checkpoint, ops: &ops, element: None, quantization: Quantization::None };
         let split = Split { rank: 0, world_size: 2 };

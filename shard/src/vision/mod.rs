@@ -25,7 +25,7 @@ use crate::weights::Loader;
 
 pub struct Vision {
     model: Model,
-    slots: HashMap<ImageSlotId, ImageSlot>,
+    slots: HashMap<ImageSlotId, SlotState>,
 }
 
 struct Model {
@@ -34,7 +34,7 @@ struct Model {
     connector: Connector,
 }
 
-enum ImageSlot {
+enum SlotState {
     Encoding(Progress),
     Ready(Tensor),
 }
@@ -61,7 +61,7 @@ impl Vision {
     /// The features that a span names, `[length, hidden]`, or why it is malformed.
     pub fn features(&self, span: &ImageSpan) -> Result<Tensor> {
         let (slot, first, length) = (span.image_slot, span.first_feature as usize, span.length as usize);
-        let Some(ImageSlot::Ready(features)) = self.slots.get(&ImageSlotId(slot)) else {
+        let Some(SlotState::Ready(features)) = self.slots.get(&ImageSlotId(slot)) else {
             bail!("image slot {slot} holds no encoded image");
         };
         let count = features.dim(0)?;
@@ -93,11 +93,11 @@ impl Vision {
                 return Ok(Encoded { pieces_left: 0, error: error.to_string() });
             }
             let progress = Progress { chunk, ..Progress::default() };
-            self.slots.insert(ImageSlotId(request.image_slot), ImageSlot::Encoding(progress));
+            self.slots.insert(ImageSlotId(request.image_slot), SlotState::Encoding(progress));
         }
 
         let slot = self.slots.get_mut(&ImageSlotId(request.image_slot)).context("the image slot is empty")?;
-        let ImageSlot::Encoding(progress) = slot else { return Ok(Encoded::default()) };
+        let SlotState::Encoding(progress) = slot else { return Ok(Encoded::default()) };
         let waiting = progress.chunk.tiles() * self.model.pieces_per_tile() - progress.pieces_done;
         let now = waiting.min(request.pieces as usize);
         for _ in 0..now {
@@ -105,7 +105,7 @@ impl Vision {
         }
         if now == waiting {
             let tiles = std::mem::take(&mut progress.tiles);
-            *slot = ImageSlot::Ready(self.model.connector.join(&progress.chunk, tiles)?);
+            *slot = SlotState::Ready(self.model.connector.join(&progress.chunk, tiles)?);
         }
         Ok(Encoded { pieces_left: u32::try_from(waiting - now)?, error: String::new() })
     }

@@ -16,7 +16,7 @@ fn load() -> (Compute, Vision) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../integration-tests/fixtures/tiny-llava-llama");
     let config = VisionConfig::parse(&tengen_model::ModelFolder(&folder).config().unwrap()).unwrap().unwrap();
     let (checkpoint, ops) =
-        (Checkpoint::open(tengen_model::ModelFolder(&folder).weights().unwrap()).unwrap(), Tuned::new(1));
+        (Checkpoint::open(tengen_model::ModelFolder(&folder).weights("").unwrap()).unwrap(), Tuned::new(1));
     let loader = Loader {
         checkpoint: &checkpoint,
         ops: &ops,

@@ -88,8 +88,9 @@ impl Checkpoint {
         stored.used.set(true);
         let product = |dimensions: &[usize]| dimensions.iter().product::<usize>();
         let mut cuts = (0..=stored.shape.len()).map(|cut| stored.shape.split_at(cut));
+        let fits = cuts.any(|(leading, trailing)| (product(leading), product(trailing)) == (rows, columns));
         ensure!(
-            cuts.any(|(leading, trailing)| (product(leading), product(trailing)) == (rows, columns)),
+            fits,
             "`{name}` has the shape {:?}, but config.json implies {rows} by {columns}",
             stored.shape
         );

@@ -93,9 +93,7 @@ impl Worker {
     ) -> Result<Self> {
         let (started, options) = (Instant::now(), &args.options);
         let threads = options.threads_of(split.rank, split.world_size);
-        let (files, folder) = (ModelFolder(&args.model_path).weights()?, args.model_path.display());
-        ensure!(!files.is_empty(), "{folder} has no safetensors weights ({})", supported());
-        let checkpoint = Checkpoint::open(files)?;
+        let checkpoint = Checkpoint::open(ModelFolder(&args.model_path).weights(&supported())?)?;
         let (device, dtype) =
             options.device.open(split.rank, config.stored.map_or(DType::BF16, DType::from))?;
         if let Some(free) = options.device.free_memory(&device)? {

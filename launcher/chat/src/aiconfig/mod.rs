@@ -36,10 +36,8 @@ pub(crate) struct Overrides {
 
 impl Document {
     pub fn new(name: &str) -> Self {
-        Self {
-            json: json!({"name": name, "schema_version": "latest", "metadata": {}, "prompts": []}),
-            folder: ".".into(),
-        }
+        let json = json!({"name": name, "schema_version": "latest", "metadata": {}, "prompts": []});
+        Self { json, folder: ".".into() }
     }
 
     pub fn parse(bytes: &[u8], folder: &Path) -> Result<Self> {

@@ -1,4 +1,4 @@
-//! Lends out KV blocks and remembers what they hold. Has never heard of requests, tensors or ranks.
+//! Lends out KV blocks and remembers what they hold. Knows nothing of requests, tensors or ranks.
 
 use std::collections::{BTreeMap, HashMap};
 

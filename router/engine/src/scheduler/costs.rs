@@ -15,9 +15,9 @@ pub struct Target {
 }
 
 impl Target {
-    /// Somebody is waiting for a token from this step.
+    /// For a step that yields a token to a client.
     pub const INTERACTIVE: Self = Self { seconds: 0.13, min_seconds: 0.09, min_tokens: 32 };
-    /// Only a newcomer or a cancellation would notice this step's length.
+    /// For a step that only reads prompts. Its length delays just new requests and cancellations.
     pub const THROUGHPUT: Self = Self { seconds: 0.6, min_seconds: 0.6, min_tokens: 64 };
 }
 

@@ -45,10 +45,8 @@ impl Drafter {
             let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev());
             pairs.take(MAX_MATCH).take_while(|(a, b)| a == b).count()
         };
-        std::iter::successors(*self.earlier.last()?, |end| self.earlier[end - NGRAM])
-            .take(MAX_CANDIDATES)
-            .map(|end| (matched(end), end))
-            .max()
+        let ends = std::iter::successors(*self.earlier.last()?, |end| self.earlier[end - NGRAM]);
+        ends.take(MAX_CANDIDATES).map(|end| (matched(end), end)).max()
     }
 }
 

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use tengen_proto::ImageSlotId;
 
 pub type ImageHash = [u8; 32];
+type ImageSet = HashSet<ImageHash>;
 
 struct Entry {
     slot: ImageSlotId,
@@ -56,12 +57,7 @@ impl ImagePool {
     }
 
     /// Finds a slot for a new image, unless that would mean evicting one in `keep`.
-    pub fn insert(
-        &mut self,
-        hash: ImageHash,
-        bytes: usize,
-        keep: &HashSet<ImageHash>,
-    ) -> Option<ImageSlotId> {
+    pub fn insert(&mut self, hash: ImageHash, bytes: usize, keep: &ImageSet) -> Option<ImageSlotId> {
         let kept: usize = keep.iter().filter_map(|hash| self.entries.get(hash)).map(|e| e.bytes).sum();
         if kept + bytes > self.capacity {
             return None;

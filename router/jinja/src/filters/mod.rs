@@ -100,7 +100,7 @@ fn default(value: &Value, args: Args) -> Result<Value> {
 /// transformers lacks it, but some published templates count on a server that has it.
 fn from_json(value: &Value, _: Args) -> Result<Value> {
     let text = value.text()?;
-    budget::afford(text.len() * size_of::<Value>())?;
+    budget::check_fits(text.len() * size_of::<Value>())?;
     match serde_json::from_str(text) {
         Ok(json) => Value::from_json(&json, text.first_author()),
         Err(error) => fail(format!("a string is not JSON: {error}")),

@@ -221,7 +221,7 @@ pub(super) fn batch(value: &Value, args: Args) -> Result<Value> {
     let row = |row: &[Value]| {
         let mut row = row.to_vec();
         if let Some(fill) = &fill {
-            budget::afford(size.saturating_mul(size_of::<Value>()))?;
+            budget::check_fits(size.saturating_mul(size_of::<Value>()))?;
             row.resize(size, fill.clone());
         }
         Value::list(row)

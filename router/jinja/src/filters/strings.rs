@@ -20,7 +20,7 @@ pub(super) fn indent(value: &Value, args: Args) -> Result<Value> {
     text.push_template("\n");
     let mut indented = Text::default();
     for (index, line) in strings::lines(&text, false).enumerate() {
-        budget::afford(indented.size())?;
+        budget::check_fits(indented.size())?;
         indented.push_template(if index > 0 { "\n" } else { "" });
         if if index == 0 { first } else { blank || !line.is_empty() } {
             indented.push(margin);

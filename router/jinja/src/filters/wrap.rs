@@ -54,7 +54,7 @@ fn fill(line: &Text, mut chunks: VecDeque<&str>, width: usize, break_words: bool
     let offset = |chunk: &str, count| chunk.char_indices().nth(count).map(|(at, _)| at);
     let mut wrapped = Vec::new();
     while !chunks.is_empty() {
-        budget::afford(wrapped.len() * size_of::<Text>())?;
+        budget::check_fits(wrapped.len() * size_of::<Text>())?;
         if !wrapped.is_empty() {
             chunks.pop_front_if(|chunk| is_blank(chunk));
         }
@@ -102,7 +102,7 @@ fn with_sorted_keys(value: &Value) -> Result<Value> {
 
 /// `allowance` is the room that brackets and a comma need after the value.
 fn write_pretty(value: &Value, column: usize, allowance: usize, out: &mut Text) -> Result<()> {
-    budget::afford(out.size())?;
+    budget::check_fits(out.size())?;
     let flat = value.to_repr()?;
     let fits = column + flat.chars().count() + allowance <= PAGE_WIDTH;
     let (open, close, entries): (_, _, Vec<_>) = match value {

@@ -106,7 +106,7 @@ pub(crate) fn slice(subject: &Value, bounds: &[Value; 3]) -> Result<Value> {
             if step == 1 {
                 return Ok(subject.like(text.slice(offset(first)..offset(first + count))));
             }
-            budget::afford(text.len() * size_of::<usize>())?;
+            budget::check_fits(text.len() * size_of::<usize>())?;
             let offsets: Vec<usize> = text.char_indices().map(|(at, _)| at).chain([text.len()]).collect();
             let mut picked = Text::default();
             for index in (0..count).map(|n| (first + n * step) as usize) {

@@ -32,7 +32,7 @@ impl Fields<'_> {
     fn fill(&mut self, pattern: &Text) -> Result<Text> {
         let (mut out, mut rest) = (Text::default(), pattern.as_str());
         while let Some(at) = rest.find(['{', '}']) {
-            budget::afford(out.size())?;
+            budget::check_fits(out.size())?;
             if rest[at..].starts_with("{{") || rest[at..].starts_with("}}") {
                 out.push(&pattern.part(&rest[..=at]));
                 rest = &rest[at + 2..];

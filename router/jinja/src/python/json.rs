@@ -42,7 +42,7 @@ pub(crate) fn dumps(value: &Value, args: Args) -> Result<Text> {
 
 impl Style {
     fn write(&self, value: &Value, depth: usize, out: &mut Text) -> Result<()> {
-        budget::afford(out.size())?;
+        budget::check_fits(out.size())?;
         match value {
             Value::Str(text) | Value::Markup(text) => self.write_string(text, out),
             Value::Seq(SeqKind::List | SeqKind::Tuple | SeqKind::Group, items) => {
@@ -93,7 +93,7 @@ impl Style {
 
     fn break_line(&self, depth: usize, out: &mut Text) -> Result<()> {
         if let Some(indent) = &self.indent {
-            budget::afford(out.size() + depth * indent.size())?;
+            budget::check_fits(out.size() + depth * indent.size())?;
             out.push_template("\n");
             (0..depth).for_each(|_| out.push(indent));
         }

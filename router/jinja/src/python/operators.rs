@@ -20,7 +20,7 @@ pub(crate) fn arithmetic(operator: Operator, left: &Value, right: &Value) -> Res
             Ok(Value::markup(concatenate(&escape(left)?, &escape(right)?)?))
         }
         (Add, Seq(kind, a), Seq(other, b)) if kind.base() == other.base() && is_repeatable(left) => {
-            budget::afford((a.len() + b.len()) * size_of::<Value>())?;
+            budget::check_fits((a.len() + b.len()) * size_of::<Value>())?;
             Value::sequence(kind.base(), a.iter().chain(b.iter()).cloned().collect())
         }
         (Subtract, Seq(SeqKind::Keys, keys), _) if right.is_iterable() => {
@@ -45,7 +45,7 @@ pub(crate) fn indentation(indent: Value) -> Result<Value> {
 }
 
 fn concatenate(left: &Text, right: &Text) -> Result<Text> {
-    budget::afford(left.size() + right.size())?;
+    budget::check_fits(left.size() + right.size())?;
     let mut joined = left.clone();
     joined.push(right);
     Ok(joined)
@@ -54,12 +54,12 @@ fn concatenate(left: &Text, right: &Text) -> Result<Text> {
 fn repeat(value: &Value, times: i128) -> Result<Value> {
     let times = if value.is_true() { times.clamp(0, u32::MAX.into()) as usize } else { 0 };
     if let Value::Seq(kind, items) = value {
-        budget::afford(size_of_val(items.as_slice()).saturating_mul(times))?;
+        budget::check_fits(size_of_val(items.as_slice()).saturating_mul(times))?;
         let repeated = items.iter().cycle().take(items.len() * times);
         return Value::sequence(kind.base(), repeated.cloned().collect());
     }
     let text = value.text()?;
-    budget::afford(text.size().saturating_mul(times))?;
+    budget::check_fits(text.size().saturating_mul(times))?;
     if text.spans().is_empty() {
         return Ok(value.like(Text::from_template(text.repeat(times))));
     }

@@ -14,7 +14,7 @@ pub(crate) fn format(pattern: &Text, operand: &Value) -> Result<Text> {
     let mut next = || values.next().map_or_else(|| fail("not enough arguments for format string"), Ok);
     let (mut out, mut rest) = (Text::default(), pattern.as_str());
     while let Some((plain, after)) = rest.split_once('%') {
-        budget::afford(out.size())?;
+        budget::check_fits(out.size())?;
         out.push(&pattern.part(plain));
         rest = after;
         if take_one_of(&mut rest, "%").is_some() {

@@ -100,7 +100,7 @@ impl Spec {
 
     fn pad(&self, lead: &str, body: &Text, default_align: char) -> Result<Text> {
         let missing = self.width.saturating_sub(lead.len() + body.chars().count());
-        budget::afford(missing.saturating_mul(4))?;
+        budget::check_fits(missing.saturating_mul(4))?;
         let (before, between) = match self.align.unwrap_or(default_align) {
             '>' => (missing, 0),
             '^' => (missing / 2, 0),

@@ -201,7 +201,7 @@ fn search(text: &Text, from: Side, args: Args) -> Result<Option<usize>> {
 pub(crate) fn replace(text: &Text, old: &str, new: &Text, limit: usize) -> Result<Text> {
     let (mut replaced, mut at) = (Text::default(), 0);
     for (start, _) in text.match_indices(old).take(limit) {
-        budget::afford(replaced.size() + new.size())?;
+        budget::check_fits(replaced.size() + new.size())?;
         replaced.push_slice(text, at..start);
         replaced.push(new);
         at = start + old.len();
@@ -217,7 +217,7 @@ pub(crate) fn join(separator: &Text, items: impl IntoIterator<Item = Result<Text
             joined.push(separator);
         }
         joined.push(&item?);
-        budget::afford(joined.size())?;
+        budget::check_fits(joined.size())?;
     }
     Ok(joined)
 }
@@ -233,7 +233,7 @@ pub(crate) fn pad(text: &Text, side: Side, width: usize, fill: &Text) -> Result<
         return fail("the fill must be exactly one character long");
     }
     let missing = width.saturating_sub(text.chars().count());
-    budget::afford(missing.saturating_mul(fill.len()))?;
+    budget::check_fits(missing.saturating_mul(fill.len()))?;
     let before = match side {
         Side::Start => missing,
         Side::End => 0,
@@ -257,7 +257,7 @@ fn zero_fill(text: &Text, args: Args) -> Result<Value> {
 fn expand_tabs(text: &Text, args: Args) -> Result<Value> {
     let [size] = args.bind(["tabsize"])?;
     let size = size.size_or(8)?;
-    budget::afford(text.matches('\t').count().saturating_mul(size))?;
+    budget::check_fits(text.matches('\t').count().saturating_mul(size))?;
     let mut column: usize = 0;
     let expanded = text.map_chars(|c, out| {
         if c == '\t' {

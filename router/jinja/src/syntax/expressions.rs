@@ -30,7 +30,7 @@ impl Parser<'_> {
     /// One item, or a tuple that needs no parentheses.
     pub(super) fn bare_tuple(&mut self, item: fn(&mut Self) -> Result<Expr>) -> Result<Expr> {
         let first = item(self)?;
-        if !self.sees(&Token::Comma) {
+        if !self.next_is(&Token::Comma) {
             return Ok(first);
         }
         let mut items = vec![first];
@@ -161,7 +161,7 @@ impl Parser<'_> {
         let mut expr = self.primary()?;
         loop {
             expr = if self.eat(Token::Dot) {
-                if self.sees(&Token::Int(0)) {
+                if self.next_is(&Token::Int(0)) {
                     Expr::Item(Box::new(expr), Box::new(self.primary()?))
                 } else {
                     let name = self.name()?;
@@ -225,7 +225,7 @@ impl Parser<'_> {
             return self.list(Token::BraceClose, entry).map(Expr::Dict);
         }
         if self.eat(Token::ParenOpen) {
-            let empty = self.sees(&Token::ParenClose);
+            let empty = self.next_is(&Token::ParenClose);
             let expr = if empty { Expr::Tuple(Vec::new()) } else { self.bare_tuple(Self::expression)? };
             return self.expect(Token::ParenClose).map(|()| expr);
         }

@@ -71,7 +71,7 @@ impl<'a> Parser<'a> {
     }
 
     /// Compares the kind of the token, and the name of an identifier.
-    fn sees(&self, wanted: &Token) -> bool {
+    fn next_is(&self, wanted: &Token) -> bool {
         match (self.peek(), wanted) {
             (Some(Token::Ident(name)), Token::Ident(wanted)) => name == wanted,
             (found, _) => found.map(discriminant) == Some(discriminant(wanted)),
@@ -79,7 +79,7 @@ impl<'a> Parser<'a> {
     }
 
     fn eat(&mut self, wanted: Token) -> bool {
-        let found = self.sees(&wanted);
+        let found = self.next_is(&wanted);
         self.at += usize::from(found);
         found
     }
@@ -89,7 +89,7 @@ impl<'a> Parser<'a> {
     }
 
     fn expect(&mut self, wanted: Token) -> Result<()> {
-        if !self.sees(&wanted) {
+        if !self.next_is(&wanted) {
             return self.unexpected(&describe(&wanted));
         }
         self.at += 1;
@@ -132,7 +132,7 @@ impl<'a> Parser<'a> {
     /// Items with commas between them, and perhaps after the last, up to and including `end`.
     fn list<T>(&mut self, end: Token, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         let mut items = Vec::new();
-        while !self.sees(&end) {
+        while !self.next_is(&end) {
             items.push(item(self)?);
             if !self.eat(Token::Comma) {
                 break;
@@ -144,7 +144,7 @@ impl<'a> Parser<'a> {
     /// One item or more, with `separator` between them.
     fn separated<T>(&mut self, separator: Token, item: fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         let mut items = vec![item(self)?];
-        while self.sees(&separator) {
+        while self.next_is(&separator) {
             self.at += 1;
             items.push(item(self)?);
         }

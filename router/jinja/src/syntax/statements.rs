@@ -23,7 +23,7 @@ impl Parser<'_> {
                 self.expect(Token::VariableEnd)?;
                 Kind::Print(expr)
             } else if self.eat(Token::BlockStart) {
-                if ends.iter().any(|end| self.sees(&Token::Ident(end))) {
+                if ends.iter().any(|end| self.next_is(&Token::Ident(end))) {
                     return Ok(body);
                 }
                 let kind = self.nested(Self::tag)?;
@@ -142,7 +142,7 @@ impl Parser<'_> {
 
     fn with_tag(&mut self) -> Result<Kind> {
         let mut bindings = Vec::new();
-        while !self.sees(&Token::BlockEnd) {
+        while !self.next_is(&Token::BlockEnd) {
             if !bindings.is_empty() {
                 self.expect(Token::Comma)?;
             }
@@ -178,11 +178,14 @@ impl Parser<'_> {
 
     fn targets(&mut self) -> Result<Target> {
         let first = self.target()?;
-        if !self.sees(&Token::Comma) {
+        if !self.next_is(&Token::Comma) {
             return Ok(first);
         }
         let mut targets = vec![first];
-        while self.eat(Token::Comma) && !self.sees(&Token::ParenClose) && !self.sees(&Token::Ident("in")) {
+        while self.eat(Token::Comma)
+            && !self.next_is(&Token::ParenClose)
+            && !self.next_is(&Token::Ident("in"))
+        {
             targets.push(self.target()?);
         }
         Ok(Target::Tuple(targets))

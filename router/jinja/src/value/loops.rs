@@ -4,13 +4,13 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{Held, Scope, Value};
+use super::{Scope, Tracked, Value};
 use crate::syntax::ast::For;
 use crate::{Result, Text, fail};
 
 /// One iteration of a loop.
 pub struct Loop {
-    pub items: Rc<Held<Vec<Value>>>,
+    pub items: Rc<Tracked<Vec<Value>>>,
     /// Iterations so far, and where in `items` the last one was. The loop's `if` can skip items.
     pub index: usize,
     pub previous: Option<usize>,

@@ -34,12 +34,12 @@ pub enum Value {
     Bool(bool),
     Int(i128),
     Float(f64),
-    Str(Rc<Held<Text>>),
+    Str(Rc<Tracked<Text>>),
     /// A string marked safe. A plain string that is added to it gets HTML escapes.
-    Markup(Rc<Held<Text>>),
-    Seq(SeqKind, Rc<Held<Vec<Value>>>),
-    Dict(Rc<Held<Dict>>),
-    Object(Rc<Held<Object>>),
+    Markup(Rc<Tracked<Text>>),
+    Seq(SeqKind, Rc<Tracked<Vec<Value>>>),
+    Dict(Rc<Tracked<Dict>>),
+    Object(Rc<Tracked<Object>>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -67,14 +67,14 @@ impl SeqKind {
 
 pub enum Object {
     /// What `map`, `select` and the like return. It is always true, has no length, and yields each item once.
-    Generator(Rc<Held<Vec<Value>>>, Cell<usize>),
+    Generator(Rc<Tracked<Vec<Value>>>, Cell<usize>),
     Namespace(RefCell<Dict>),
     Loop(Loop),
     /// Its definition, and the variables around that.
     Macro(Arc<Macro>, Rc<Scope>),
     Function(&'static str),
     Method(Value, Name),
-    Cycler(Rc<Held<Vec<Value>>>, Cell<usize>),
+    Cycler(Rc<Tracked<Vec<Value>>>, Cell<usize>),
     /// The separator, and whether it has been called.
     Joiner(Value, Cell<bool>),
 }
@@ -82,26 +82,26 @@ pub enum Object {
 pub(crate) type Dict = IndexMap<Key, Value>;
 
 /// Contents whose memory counts against the budget until they are dropped.
-pub struct Held<T> {
+pub struct Tracked<T> {
     contents: T,
     bytes: usize,
     nesting: usize,
 }
 
-impl<T> Held<T> {
+impl<T> Tracked<T> {
     fn new(contents: T, bytes: usize, nesting: usize) -> Rc<Self> {
         budget::hold(bytes + OVERHEAD);
         Rc::new(Self { contents, bytes: bytes + OVERHEAD, nesting })
     }
 }
 
-impl<T> Drop for Held<T> {
+impl<T> Drop for Tracked<T> {
     fn drop(&mut self) {
         budget::release(self.bytes);
     }
 }
 
-impl<T> Deref for Held<T> {
+impl<T> Deref for Tracked<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -123,14 +123,14 @@ fn nesting_around<'a>(children: impl IntoIterator<Item = &'a Value>) -> Result<u
     }
 }
 
-fn hold_items(items: Vec<Value>) -> Result<Rc<Held<Vec<Value>>>> {
+fn hold_items(items: Vec<Value>) -> Result<Rc<Tracked<Vec<Value>>>> {
     let (bytes, nesting) = (size_of_val(items.as_slice()), nesting_around(&items)?);
-    Ok(Held::new(items, bytes, nesting))
+    Ok(Tracked::new(items, bytes, nesting))
 }
 
 /// Equal characters share one value, because some templates loop over long strings.
 fn characters(text: &Text) -> Result<Vec<Value>> {
-    budget::afford(text.chars().count() * size_of::<Value>())?;
+    budget::check_fits(text.chars().count() * size_of::<Value>())?;
     let mut characters = Vec::new();
     for (run, origin) in text.runs() {
         let mut seen: HashMap<char, Value> = HashMap::new();
@@ -155,7 +155,7 @@ impl Value {
 
     pub(crate) fn markup(text: Text) -> Self {
         let bytes = text.size();
-        Self::Markup(Held::new(text, bytes, 0))
+        Self::Markup(Tracked::new(text, bytes, 0))
     }
 
     pub(crate) fn sequence(kind: SeqKind, items: Vec<Value>) -> Result<Self> {
@@ -175,7 +175,7 @@ impl Value {
         let dict = entries.collect::<Result<Dict>>()?;
         let nesting = nesting_around(dict.iter().flat_map(|(key, value)| [&key.0, value]))?;
         let bytes = dict.len() * 3 * size_of::<Value>();
-        Ok(Self::Dict(Held::new(dict, bytes, nesting)))
+        Ok(Self::Dict(Tracked::new(dict, bytes, nesting)))
     }
 
     pub(crate) fn generator(items: Vec<Value>) -> Result<Self> {
@@ -190,7 +190,7 @@ impl Value {
             Object::Method(inner, _) | Object::Joiner(inner, _) => nesting_around([inner])?,
             Object::Namespace(_) | Object::Macro(..) | Object::Function(_) => 0,
         };
-        Ok(Self::Object(Held::new(object, size_of::<Object>(), nesting)))
+        Ok(Self::Object(Tracked::new(object, size_of::<Object>(), nesting)))
     }
 
     pub fn from_json(json: &Json, origin: Origin) -> Result<Self> {
@@ -335,7 +335,7 @@ impl Value {
     }
 
     /// The items that iterating over it yields.
-    pub(crate) fn items(&self) -> Result<Rc<Held<Vec<Value>>>> {
+    pub(crate) fn items(&self) -> Result<Rc<Tracked<Vec<Value>>>> {
         hold_items(match (self, self.as_object()) {
             (Self::Seq(_, items), _) => return Ok(items.clone()),
             (Self::Undefined(_), _) => Vec::new(),
@@ -364,7 +364,7 @@ impl Value {
 impl From<Text> for Value {
     fn from(text: Text) -> Self {
         let bytes = text.size();
-        Self::Str(Held::new(text, bytes, 0))
+        Self::Str(Tracked::new(text, bytes, 0))
     }
 }
 

@@ -30,7 +30,7 @@ impl Value {
     }
 
     fn write_repr(&self, out: &mut Text) -> Result<()> {
-        budget::afford(out.size())?;
+        budget::check_fits(out.size())?;
         match self {
             Self::Undefined(_) => out.push_template("Undefined"),
             Self::None => out.push_template("None"),

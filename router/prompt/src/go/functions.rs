@@ -79,7 +79,7 @@ fn untagged(args: &[Value]) -> Result<Vec<Value>> {
         }
         other => Ok(other.clone()),
     };
-    budget::afford(args.iter().filter_map(Value::as_str).map(str::len).sum()).map_err(failure)?;
+    budget::check_fits(args.iter().filter_map(Value::as_str).map(str::len).sum()).map_err(failure)?;
     args.iter().map(untag).collect()
 }
 

@@ -19,7 +19,7 @@ pub enum MessageContent {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ContentChunk {
     Text(#[serde(deserialize_with = "nested")] TextChunk),
-    ImageUrl(#[serde(deserialize_with = "nested")] ImageChunk),
+    ImageUrl(#[serde(deserialize_with = "nested")] ImageUrlChunk),
     Refusal(#[serde(deserialize_with = "nested")] RefusalChunk),
 }
 
@@ -34,7 +34,7 @@ pub struct RefusalChunk {
 }
 
 #[derive(Deserialize, ToSchema)]
-pub struct ImageChunk {
+pub struct ImageUrlChunk {
     /// Read only if `image_url` is a string.
     detail: Option<ImageDetail>,
     image_url: ImageUrl,
@@ -151,7 +151,7 @@ impl MessageContent {
     }
 }
 
-impl ImageChunk {
+impl ImageUrlChunk {
     fn into_image(self, path: String) -> Image {
         let (ImageSource(source), detail) = match self.image_url {
             ImageUrl::Object(ImageObject { url, detail }) => (url, detail),

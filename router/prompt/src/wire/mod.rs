@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::{Deserializer, Error as _};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
-use utoipa::openapi::{ObjectBuilder, Type};
+use utoipa::openapi::{ObjectBuilder, Type, schema::SchemaType};
 
 use self::content::MessageContent;
 use self::reader::{invalid, mismatch, quoted, read};
@@ -52,7 +52,7 @@ struct MessageToolCalls(Vec<MessageToolCall>);
 #[serde(expecting = "a tool call with id and function")]
 struct MessageToolCall {
     #[serde(rename = "type", default, deserialize_with = "function_type")]
-    #[schema(value_type = String, pattern = "^function$")]
+    #[schema(schema_with = function_tag)]
     _type: (),
     id: Option<String>,
     function: MessageFunction,
@@ -62,9 +62,8 @@ struct MessageToolCall {
 #[serde(expecting = "an object with name and arguments")]
 struct MessageFunction {
     name: FunctionName,
-    /// A JSON object, or a string of one.
     #[serde(default, deserialize_with = "arguments")]
-    #[schema(value_type = Value)]
+    #[schema(schema_with = object_or_string)]
     arguments: Map<String, Value>,
 }
 
@@ -102,11 +101,8 @@ fn message(mut json: Value, path: &str) -> serde_json::Result<Message> {
         Content::Chunks(chunks) => chunks.extend(sent.refusal.map(Chunk::Text)),
     }
     let mut reasoning = None;
-    for (key, value) in [
-        ("reasoning_content", sent.reasoning_content),
-        ("thinking", sent.thinking),
-        ("reasoning", sent.reasoning),
-    ] {
+    let values = [sent.reasoning_content, sent.thinking, sent.reasoning];
+    for (key, value) in ["reasoning_content", "thinking", "reasoning"].into_iter().zip(values) {
         match value {
             Some(Value::String(text)) => reasoning = reasoning.or(Some(text)),
             // Some clients keep a structure of their own under these names, which is left to the template.
@@ -140,8 +136,22 @@ fn role<'de, D: Deserializer<'de>>(field: D) -> Result<Role, D::Error> {
     Role::parse(name).ok_or_else(|| D::Error::custom(unknown()))
 }
 
+/// The schema of a keyword.
+pub fn one_of(words: &[&str]) -> ObjectBuilder {
+    ObjectBuilder::new().schema_type(Type::String).enum_values(Some(words.iter().copied()))
+}
+
+pub fn function_tag() -> ObjectBuilder {
+    one_of(&["function"])
+}
+
 fn roles() -> ObjectBuilder {
-    ObjectBuilder::new().schema_type(Type::String).enum_values(Some(ROLES))
+    one_of(&ROLES)
+}
+
+fn object_or_string() -> ObjectBuilder {
+    let types = SchemaType::from_iter([Type::String, Type::Object]);
+    ObjectBuilder::new().schema_type(types).description(Some("A JSON object, or a string of one."))
 }
 
 fn function_type<'de, D: Deserializer<'de>>(field: D) -> Result<(), D::Error> {
