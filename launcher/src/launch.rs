@@ -28,8 +28,9 @@ pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
         let (os, arch) = (env::consts::OS, env::consts::ARCH);
         tracing::info!(version, os, arch, cuda, cpus, gpus, "Environment");
     }
-    // Neither of these should fail only after an hour of downloading.
+    // None of these should fail only after an hour of downloading.
     drop(tengen_router::server::listen(&args.router.server)?);
+    tengen_router::server::check_keys(&args.router.server)?;
     drop(Scratch::create()?);
     let program = env::current_exe().context("cannot find this program's own file")?;
 

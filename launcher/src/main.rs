@@ -13,14 +13,17 @@ use anyhow::{Context, bail};
 
 use crate::cli::{Invocation, Subcommand};
 use crate::hub::Wanted;
-use crate::processes::Lifeline;
+use crate::processes::{Lifeline, trials};
 
 fn main() -> ExitCode {
+    if trials::is_this_process() {
+        return tengen_router::run_trials().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     // SAFETY: no other thread exists yet.
     let notes = unsafe { cli::tidy_environment() };
     let invocation = cli::parse();
-    logging::init(invocation.log().is_some_and(|log| log.json_output));
     let keeps_a_log = invocation.log().is_some();
+    let _log = logging::init(invocation.log().is_some_and(|log| log.json_output), keeps_a_log);
     // Fails only if a provider is already installed.
     #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
     let _ = rustls::crypto::ring::default_provider().install_default();
@@ -58,7 +61,7 @@ fn run(subcommand: Subcommand) -> anyhow::Result<()> {
             }
             tengen_router::render(*render)
         }
-        Subcommand::Router { router, .. } => tengen_router::run(*router),
+        Subcommand::Router { router, .. } => tengen_router::run_with_trials(*router, trials::command),
         Subcommand::Shard { shard, .. } => tengen_shard::run(shard),
     }
 }

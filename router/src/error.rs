@@ -19,6 +19,8 @@ pub enum Kind {
     /// A web page of another origin made the call.
     Forbidden,
     NotFound,
+    /// The request names a model that is not listed.
+    UnknownModel,
     WrongMethod,
     /// The client sent its request too slowly.
     Timeout,
@@ -49,7 +51,7 @@ impl Kind {
             Self::Template => (StatusCode::BAD_REQUEST, "template_error"),
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),
             Self::Forbidden => (StatusCode::FORBIDDEN, "unauthorized"),
-            Self::NotFound => (StatusCode::NOT_FOUND, "not_found"),
+            Self::NotFound | Self::UnknownModel => (StatusCode::NOT_FOUND, "not_found"),
             Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "not_found"),
             Self::Timeout => (StatusCode::REQUEST_TIMEOUT, "timeout"),
             Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "validation"),
@@ -122,6 +124,12 @@ impl Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+impl From<tengen_lanes::Lost> for Error {
+    fn from(_: tengen_lanes::Lost) -> Self {
+        Self::bug()
+    }
+}
 
 impl From<tengen_prompt::Error> for Error {
     fn from(error: tengen_prompt::Error) -> Self {

@@ -8,7 +8,10 @@ mod error;
 mod format;
 mod headers;
 mod json;
+mod lazy;
 mod logprobs;
+mod memory;
+mod model_names;
 mod numbers;
 mod ollama;
 mod openai;
@@ -22,8 +25,11 @@ pub mod server;
 mod streaming;
 mod tgi;
 
+use std::process::Command;
+
 pub use options::{RouterArgs, RouterOptions};
 pub use render::{RenderArgs, render};
+pub use tengen_output::run_trials;
 
 use self::pipeline::Pipeline;
 use self::server::{Application, ServerOptions};
@@ -33,13 +39,26 @@ const CORES_PER_ASYNC_THREAD: usize = 8;
 const MAX_ASYNC_THREADS: usize = 4;
 
 /// Serves until told to stop, or until the engine fails.
+///
+/// Nothing bounds the compilation of a grammar. [`run_with_trials`] does.
 pub fn run(args: RouterArgs) -> anyhow::Result<()> {
+    start(args, None)
+}
+
+/// Like [`run`], but each new grammar is first tried in a process that `command` starts, and that calls
+/// [`run_trials`].
+pub fn run_with_trials(args: RouterArgs, command: fn() -> Command) -> anyhow::Result<()> {
+    start(args, Some(command))
+}
+
+fn start(args: RouterArgs, trials: Option<fn() -> Command>) -> anyhow::Result<()> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    memory::limit_arenas(cores);
     let threads = cores.div_ceil(CORES_PER_ASYNC_THREAD).min(MAX_ASYNC_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let options = args.options.server.clone();
     let start = async {
-        let pipeline = Pipeline::load(args).await?;
+        let pipeline = Pipeline::load(args, trials).await?;
         Ok(Application {
             engine: pipeline.engine.clone(),
             max_input_tokens: pipeline.max_input_tokens,

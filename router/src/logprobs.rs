@@ -1,9 +1,13 @@
 //! A token's logprob with its bytes and its top logprobs, as OpenAI's chat and Ollama both spell it.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 use tengen_output::Vocabulary;
-use tengen_proto::Token;
 use utoipa::ToSchema;
+
+use crate::lazy::Lazy;
+use crate::pipeline::TokenList;
 
 #[derive(Serialize, ToSchema)]
 pub struct TokenLogprob {
@@ -21,17 +25,18 @@ struct Logprob {
     bytes: Vec<u8>,
 }
 
-pub fn list<'a>(tokens: impl IntoIterator<Item = &'a Token>, vocabulary: &Vocabulary) -> Vec<TokenLogprob> {
-    let entry = |id, logprob| Logprob {
-        token: vocabulary.text(id),
-        logprob: finite(logprob),
-        bytes: vocabulary.bytes(id).to_vec(),
-    };
-    let with_top = |token: &Token| TokenLogprob {
-        chosen: entry(token.id, token.logprob),
-        top_logprobs: token.top.iter().map(|top| entry(top.id, top.logprob)).collect(),
-    };
-    tokens.into_iter().map(with_top).collect()
+pub fn list(tokens: Arc<TokenList>, vocabulary: &Arc<Vocabulary>) -> Lazy<'static, TokenLogprob> {
+    let vocabulary = Arc::clone(vocabulary);
+    Lazy::new((0..tokens.len()).map(move |index| {
+        let entry = |id, logprob| Logprob {
+            token: vocabulary.text(id),
+            logprob: finite(logprob),
+            bytes: vocabulary.bytes(id).to_vec(),
+        };
+        let token = tokens.get(index);
+        let top_logprobs = token.top.iter().map(|top| entry(top.id, top.logprob)).collect();
+        TokenLogprob { chosen: entry(token.id, token.logprob), top_logprobs }
+    }))
 }
 
 /// JSON has no infinity, and OpenAI writes this for "very unlikely".

@@ -2,6 +2,10 @@
 
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::model_names::ModelNames;
+use crate::server::positive_seconds;
 
 /// What `tengen router` is started with.
 #[derive(clap::Args, Clone, Debug)]
@@ -65,6 +69,18 @@ pub struct RequestOptions {
     #[arg(long, env, value_name = "N", default_value = "128")]
     pub max_concurrent_requests: NonZeroUsize,
 
+    /// Answer 429 to a request that has waited this long for its first step [default: no limit]
+    #[arg(long, env, value_name = "SECONDS", value_parser = positive_seconds)]
+    pub queue_timeout: Option<Duration>,
+
+    /// Memory for the answers and logprobs of all open requests; one may take half
+    #[arg(long, env, value_name = "MIB", default_value = "512")]
+    pub max_answer_memory: NonZeroU32,
+
+    /// CPU time that a grammar may take to compile
+    #[arg(long, env, value_name = "SECONDS", value_parser = positive_seconds, default_value = "1.5")]
+    pub grammar_timeout: Duration,
+
     /// Largest `n`: answers to one prompt
     #[arg(long, env, value_name = "N", default_value = "128")]
     pub max_choices: NonZeroUsize,
@@ -85,7 +101,7 @@ pub struct RequestOptions {
     #[arg(long, env, value_name = "N", default_value = "64")]
     pub max_client_batch_size: NonZeroUsize,
 
-    /// Requests whose templates, tokens, images and grammars are prepared at once
+    /// Requests of each size whose templates, tokens and grammars are prepared at once
     #[arg(long, env, value_name = "N", default_value = "2")]
     pub validation_workers: NonZeroUsize,
 
@@ -96,4 +112,11 @@ pub struct RequestOptions {
     /// Let a request to /api/generate bring its own Go template
     #[arg(long, env)]
     pub allow_request_templates: bool,
+
+    /// Give each API key caches of its own, so that none can learn what another has sent
+    #[arg(long, env)]
+    pub isolate_callers: bool,
+
+    #[command(flatten)]
+    pub names: ModelNames,
 }

@@ -9,6 +9,7 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::{FutureExt, StreamExt, stream};
 use serde::Serialize;
+use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout_at};
 
 use crate::dialect::Dialect;
@@ -92,6 +93,10 @@ impl<E: Encoder> Writer<E> {
                 self.run.next().await
             };
             match next {
+                // A prompt's logprobs make one long event, and other streams must not wait while it is written.
+                Some(Ok(update)) if update.has_scores => {
+                    block_in_place(|| self.encoder.encode(update, &self.run, &mut out))
+                }
                 Some(Ok(update)) => self.encoder.encode(update, &self.run, &mut out),
                 Some(Err(error)) => break out.send(&(self.dialect.error_body)(&error)),
                 None => break,

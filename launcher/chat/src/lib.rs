@@ -10,6 +10,7 @@ mod picture;
 mod reply;
 mod server;
 mod session;
+mod signals;
 mod store;
 mod terminal;
 

@@ -1,14 +1,15 @@
 //! Where the conversation is kept. A file is read again for every use, so edits by hand take effect.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
 
 use crate::aiconfig::Document;
+use crate::signals;
 
 pub(crate) enum Store {
     File(PathBuf),
@@ -20,7 +21,8 @@ impl Store {
     pub fn open(file: Option<PathBuf>) -> Result<Self> {
         let Some(path) = file else { return Ok(Self::Memory(Document::new("chat"))) };
         read(&path)?;
-        replacement(&path).with_context(|| format!("cannot write {}", path.display()))?;
+        signals::deferred(|| replacement(&path).map(drop))
+            .with_context(|| format!("cannot write {}", path.display()))?;
         Ok(Self::File(path))
     }
 
@@ -33,15 +35,59 @@ impl Store {
 
     /// Changes the conversation as it stands now. The file is replaced whole or not at all.
     pub fn change(&mut self, change: impl FnOnce(&mut Document) -> Result<()>) -> Result<()> {
-        let mut document = self.read()?;
-        change(&mut document)?;
-        match self {
-            Self::File(path) => {
-                write(path, &document).with_context(|| format!("cannot save {}", path.display()))?
+        let path = match self {
+            Self::File(path) => &*path,
+            Self::Memory(kept) => {
+                let mut document = kept.clone();
+                change(&mut document)?;
+                *kept = document;
+                return Ok(());
             }
-            Self::Memory(kept) => *kept = document,
+        };
+        let cannot_save = || format!("cannot save {}", path.display());
+        let lock = Lock::take(path).with_context(cannot_save)?;
+        signals::deferred(move || {
+            let _lock = lock;
+            let mut document = read(path)?;
+            change(&mut document)?;
+            write(path, &document).with_context(cannot_save)
+        })
+    }
+}
+
+/// Keeps other chats from changing a file between the reading of it and its replacement.
+struct Lock<'a> {
+    file: File,
+    path: &'a Path,
+    created: bool,
+}
+
+impl<'a> Lock<'a> {
+    fn take(path: &'a Path) -> Result<Self> {
+        loop {
+            let created = fs::symlink_metadata(path).is_err();
+            let file = File::options().append(true).create(true).open(path)?;
+            file.lock().context("its file system cannot lock it")?;
+            let lock = Self { file, path, created };
+            // The chat that held it may have replaced the file.
+            if lock.is_current() {
+                return Ok(lock);
+            }
         }
-        Ok(())
+    }
+
+    fn is_current(&self) -> bool {
+        let identity = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
+        self.file.metadata().map(identity).ok() == fs::metadata(self.path).map(identity).ok()
+    }
+}
+
+impl Drop for Lock<'_> {
+    /// A change that failed leaves no empty file behind.
+    fn drop(&mut self) {
+        if self.created && self.is_current() && self.file.metadata().is_ok_and(|file| file.len() == 0) {
+            let _ = fs::remove_file(self.path);
+        }
     }
 }
 

@@ -38,7 +38,7 @@ pub unsafe fn tidy_environment() -> Vec<String> {
         if is_service_link {
             notes.push(format!("Ignoring {name}={value}, which is a service's address and not a port"));
         } else if value.is_empty() && name == "API_KEY" {
-            notes.push("API_KEY is empty, so requests need no key".into());
+            notes.push("API_KEY is empty, so requests need no key unless a flag or a file gives one".into());
         }
         if is_service_link || value.is_empty() {
             set(name, None);

@@ -7,19 +7,20 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command};
 
 /// Repeats the flags of `Group` that were on the command line. The child inherits the variables.
-/// A secret, which is a flag that hides its variable's value, travels in that variable.
+/// A secret, which is a flag that hides its variable's value, travels in that variable, one on each line.
 pub fn forward<Group: Args>(matches: &ArgMatches, child: &mut process::Command) {
     for flag in Group::augment_args(Command::new("group")).get_arguments() {
         let id = flag.get_id().as_str();
         let (Some(name), Some(ValueSource::CommandLine)) = (flag.get_long(), matches.value_source(id)) else {
             continue;
         };
-        for value in matches.get_raw(id).into_iter().flatten() {
+        let values = matches.get_raw(id).into_iter().flatten();
+        if let Some(variable) = flag.get_env().filter(|_| flag.is_hide_env_values_set()) {
+            child.env(variable, values.collect::<Vec<_>>().join("\n".as_ref()));
+            continue;
+        }
+        for value in values {
             let mut word = OsString::from(format!("--{name}"));
-            if let Some(variable) = flag.get_env().filter(|_| flag.is_hide_env_values_set()) {
-                child.env(variable, value);
-                continue;
-            }
             if flag.get_action().takes_values() {
                 word.extend(["=".as_ref(), value]);
             }

@@ -3,6 +3,7 @@
 mod lifeline;
 mod scratch;
 mod supervisor;
+pub mod trials;
 
 use std::{io, thread};
 

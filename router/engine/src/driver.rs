@@ -1,22 +1,25 @@
 //! The loop that carries plans to the shards and their answers back.
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tengen_proto::step_request::Work;
 use tengen_proto::step_response::Done;
 use tengen_proto::{Encode, Forward};
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 
 use crate::link::Command;
-use crate::masks::Masks;
+use crate::masks::{Masks, Taken};
 use crate::scheduler::{Plan, Scheduler, SequenceId, Update};
 use crate::sender::EventSender;
 use crate::shards::Shards;
-use crate::telemetry::Telemetry;
+use crate::telemetry::{Method, Telemetry};
 use crate::{Choice, Event};
 
 const WRONG_ANSWER: &str = "rank 0 gave an answer that does not match the step";
+/// Even a quick mask needs time for its thread to wake.
+const MIN_MASK_WAIT: Duration = Duration::from_millis(1);
 
 pub struct Driver {
     scheduler: Scheduler,
@@ -24,6 +27,8 @@ pub struct Driver {
     inbox: mpsc::UnboundedReceiver<Command>,
     senders: HashMap<SequenceId, EventSender>,
     masks: Masks,
+    /// How long the last pass without prompts took. Waiting this long for masks delays nobody.
+    decode_time: Duration,
     telemetry: Telemetry,
 }
 
@@ -31,7 +36,8 @@ impl Driver {
     pub fn new(scheduler: Scheduler, shards: Shards, inbox: mpsc::UnboundedReceiver<Command>) -> Self {
         let mut telemetry = Telemetry::new();
         telemetry.observe(&scheduler);
-        Self { scheduler, shards, inbox, senders: HashMap::new(), masks: Masks::default(), telemetry }
+        let (senders, masks) = (HashMap::new(), Masks::new());
+        Self { scheduler, shards, inbox, senders, masks, decode_time: Duration::ZERO, telemetry }
     }
 
     /// Runs until nobody can send it work, or until the shards fail.
@@ -41,6 +47,7 @@ impl Driver {
             while let Ok(command) = self.inbox.try_recv() {
                 self.handle(command);
             }
+            self.scheduler.masks_ready(self.masks.newly_ready());
             match self.scheduler.plan() {
                 Some(Plan::Forward(forward, ids)) => self.forward(forward, &ids, began).await?,
                 Some(Plan::Encode(encode, hash)) => self.encode(encode, &hash, began).await?,
@@ -48,6 +55,7 @@ impl Driver {
                     self.report();
                     tokio::select! {
                         cause = self.shards.broken() => return Err(cause),
+                        ready = self.masks.next_ready() => self.scheduler.masks_ready(ready),
                         command = self.inbox.recv() => match command {
                             Some(command) => self.handle(command),
                             None => return Ok(()),
@@ -60,11 +68,12 @@ impl Driver {
 
     fn handle(&mut self, command: Command) {
         match command {
-            Command::Submit { first, request, choices, senders } => {
-                let ids = (first.0..).map(SequenceId);
+            Command::Submit { first, caller, request, choices, senders } => {
+                let (ids, call) = ((first.0..).map(SequenceId), request.owner.call);
                 self.senders.extend(ids.clone().zip(senders));
                 let choices = ids.zip(choices).map(|(id, Choice { sampling, constraint })| {
-                    (sampling, constraint.map(|constraint| self.masks.insert(id, constraint)).is_some())
+                    let insert = |constraint| self.masks.insert(id, call, &caller, constraint);
+                    (sampling, constraint.map(insert).is_some())
                 });
                 self.scheduler.add(first, request, choices.collect());
             }
@@ -83,10 +92,8 @@ impl Driver {
         let method = self.telemetry.begin(&forward);
         let masked: Vec<_> =
             (ids.iter().zip(&forward.rows)).filter(|(_, row)| row.masked).map(|(&id, _)| id).collect();
-        let mut errors = HashMap::new();
+        let Taken { sample, mut errors, late } = self.await_masks(&masked).await;
         if !masked.is_empty() {
-            let sample;
-            (sample, errors) = self.masks.compute(&masked).await?;
             self.shards.send(Work::Sample(sample));
         }
         let mut sampled = match self.shards.receive().await {
@@ -102,9 +109,27 @@ impl Driver {
                 output.error = error;
             }
         }
+        late.into_iter().for_each(|id| self.scheduler.sit_out(id));
         self.scheduler.commit_forward(&forward, ids, outputs, began.elapsed());
+        if let Method::Decode = method {
+            self.decode_time = Duration::from_nanos(sampled.forward_nanos);
+        }
         self.telemetry.finish(method, &sampled, began.elapsed());
         Ok(())
+    }
+
+    /// Computes masks while the pass runs, and gives up on those that take longer.
+    async fn await_masks(&mut self, ids: &[SequenceId]) -> Taken {
+        ids.iter().for_each(|&id| self.masks.request(id));
+        let all_ready = async {
+            for &id in ids {
+                while self.masks.is_computing(id) {
+                    self.scheduler.masks_ready(self.masks.next_ready().await);
+                }
+            }
+        };
+        let _ = timeout(self.decode_time.max(MIN_MASK_WAIT), all_ready).await;
+        self.masks.take(ids)
     }
 
     async fn encode(&mut self, encode: Encode, hash: &[u8; 32], began: Instant) -> Result<(), String> {

@@ -13,11 +13,14 @@ use crate::job::Bounds;
 use crate::link::{Command, FailureCause, Link};
 use crate::options::MAX_DRAFT_TOKENS;
 use crate::scheduler::{Request, Scheduler, SequenceId, Settings};
+use crate::sender::Started;
 use crate::shards::Shards;
-use crate::{EngineOptions, Failure, Generation, Job, Rejection};
+use crate::{Call, EngineOptions, Failure, Generation, Job, Rejection};
 
 /// A backstop behind the router's own limit on requests.
 const MAX_OPEN_GENERATIONS: usize = 1 << 14;
+/// Calls with up to this many generations have as much room again, so that large ones cannot shut them out.
+const SMALL_CALL_GENERATIONS: usize = 128;
 /// Caps a back end's `cheap_step_tokens`, since `Warmup` bounds the size of a step.
 const MAX_CHEAP_TOKENS: u32 = 64;
 
@@ -83,22 +86,35 @@ impl Engine {
     }
 
     /// Queues a job and returns a generation for each choice, in order. Never waits.
+    ///
+    /// All such jobs count as one call, and so run oldest first.
     pub fn submit(&self, job: Job) -> Result<Vec<Generation>, Rejection> {
+        self.submit_for(&Call::default(), job)
+    }
+
+    /// Like [`submit`](Self::submit), for a job that gets the fair share of its call.
+    pub fn submit_for(&self, call: &Call, job: Job) -> Result<Vec<Generation>, Rejection> {
         if let Some(cause) = self.failure() {
             return Err(Rejection::Unavailable(cause));
         }
         self.loaded.bounds.check(&job).map_err(Rejection::Invalid)?;
-        let Job { prompt, images, choices, max_tokens, eos_ids, score_prompt } = job;
-        if self.link.commands.strong_count() + choices.len() > MAX_OPEN_GENERATIONS {
+        let Job { prompt, mut images, choices, max_tokens, eos_ids, score_prompt } = job;
+        let in_call = call.generations.fetch_add(choices.len(), Ordering::Relaxed) + choices.len();
+        let most = MAX_OPEN_GENERATIONS * if in_call <= SMALL_CALL_GENERATIONS { 2 } else { 1 };
+        if self.link.commands.strong_count() + choices.len() > most {
             return Err(Rejection::Overloaded);
         }
         let max_tokens = max_tokens.min(self.limits().max_total_tokens - prompt.len());
-        let request = Request { prompt: prompt.into(), images, max_tokens, eos_ids, score_prompt };
+        let Call { owner, salt, .. } = *call;
+        images.iter_mut().for_each(|image| image.hash = blake3::keyed_hash(&salt, &image.hash).into());
+        let request =
+            Request { prompt: prompt.into(), images, max_tokens, eos_ids, score_prompt, owner, salt };
         let first = self.loaded.next_id.fetch_add(choices.len() as u64, Ordering::Relaxed);
-        let started = Arc::default();
-        let open = |id| Generation::open(SequenceId(id), self.link.clone(), Arc::clone(&started));
+        let started = Started { job: Arc::default(), call: Arc::clone(&call.started) };
+        let open = |id| Generation::open(SequenceId(id), self.link.clone(), started.clone());
         let (senders, generations) = (first..).take(choices.len()).map(open).unzip();
-        self.link.send(Command::Submit { first: SequenceId(first), request, choices, senders });
+        let caller = Arc::clone(&call.caller);
+        self.link.send(Command::Submit { first: SequenceId(first), caller, request, choices, senders });
         Ok(generations)
     }
 

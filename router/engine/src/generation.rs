@@ -1,17 +1,16 @@
 //! The stream of events that one choice produces.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
 
 use futures_util::Stream;
 use tokio::sync::mpsc;
 
 use crate::link::{Command, Link};
 use crate::scheduler::SequenceId;
-use crate::sender::{EventSender, MAX_UNREAD, Message};
+use crate::sender::{EventSender, MAX_UNREAD, Message, Started};
 use crate::{Event, Failure, Timings};
 
 /// One choice's events. It is paused while nobody reads it, and cancelled when dropped.
@@ -22,16 +21,33 @@ pub struct Generation {
     unread: Arc<AtomicUsize>,
     timings: Timings,
     ended: bool,
+    skips_scores: bool,
 }
 
 impl Generation {
-    pub(crate) fn open(id: SequenceId, link: Link, started: Arc<OnceLock<Instant>>) -> (EventSender, Self) {
+    pub(crate) fn open(id: SequenceId, link: Link, started: Started) -> (EventSender, Self) {
         let (sender, messages, unread) = EventSender::open(started);
-        (sender, Self { id, link, messages, unread, timings: Timings::default(), ended: false })
+        (
+            sender,
+            Self {
+                id,
+                link,
+                messages,
+                unread,
+                timings: Timings::default(),
+                ended: false,
+                skips_scores: false,
+            },
+        )
     }
 
     pub fn timings(&self) -> Timings {
         self.timings
+    }
+
+    /// Has [`Event::Scores`] come empty, which spares a copy for a reader that has them from another choice.
+    pub fn skip_scores(&mut self) {
+        self.skips_scores = true;
     }
 }
 
@@ -50,6 +66,11 @@ impl Stream for Generation {
                 self.timings = timings;
                 self.ended = matches!(event, Event::Token { finish: Some(_), .. });
                 return Poll::Ready(Some(Ok(event)));
+            }
+            Some(Message::Scores(scores, timings)) => {
+                self.timings = timings;
+                let scores = if self.skips_scores { Vec::new() } else { Arc::unwrap_or_clone(scores) };
+                return Poll::Ready(Some(Ok(Event::Scores(scores))));
             }
             Some(Message::Ended(outcome)) => outcome.err().map(Failure::Request),
             None => Some(Failure::Engine(self.link.cause())),

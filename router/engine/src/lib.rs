@@ -1,5 +1,6 @@
 //! Turns jobs of token ids into streams of token ids, on the shards. Knows no text and no HTTP.
 
+mod call;
 mod driver;
 mod engine;
 mod event;
@@ -13,6 +14,7 @@ mod sender;
 mod shards;
 mod telemetry;
 
+pub use call::Call;
 pub use engine::{Config, Engine, Limits};
 pub use event::{Event, Failure, Finish, Timings};
 pub use generation::Generation;

@@ -1,5 +1,7 @@
 //! How other threads reach the engine's: commands go in, and the cause of a failure comes out.
 
+use std::sync::Arc;
+
 use tokio::sync::{mpsc, watch};
 
 use crate::Choice;
@@ -10,6 +12,7 @@ use crate::sender::EventSender;
 pub enum Command {
     Submit {
         first: SequenceId,
+        caller: Arc<str>,
         request: Request,
         choices: Vec<Choice>,
         senders: Vec<EventSender>,

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use tokio::sync::mpsc;
+use tengen_proto::Token;
+use tokio::sync::{SetOnce, mpsc};
 
 use crate::scheduler::Update;
 use crate::{Event, Timings};
@@ -14,7 +15,16 @@ pub const MAX_UNREAD: usize = 256;
 
 pub enum Message {
     Event(Event, Timings),
+    /// The choices of a job share these until they are read.
+    Scores(Arc<Vec<Token>>, Timings),
     Ended(Result<(), String>),
+}
+
+/// Marks the first step of a job, and of its call.
+#[derive(Clone)]
+pub struct Started {
+    pub job: Arc<OnceLock<Instant>>,
+    pub call: Arc<SetOnce<()>>,
 }
 
 /// Writing never waits. The channel stays bounded because a choice with a full backlog is paused.
@@ -22,34 +32,34 @@ pub(crate) struct EventSender {
     messages: mpsc::UnboundedSender<Message>,
     unread: Arc<AtomicUsize>,
     submitted: Instant,
-    /// Shared by the choices of a job.
-    started: Arc<OnceLock<Instant>>,
+    started: Started,
     first_token: Option<Instant>,
 }
 
 impl EventSender {
     /// Also returns the receiver, and the count of unread events.
-    pub fn open(
-        started: Arc<OnceLock<Instant>>,
-    ) -> (Self, mpsc::UnboundedReceiver<Message>, Arc<AtomicUsize>) {
+    pub fn open(started: Started) -> (Self, mpsc::UnboundedReceiver<Message>, Arc<AtomicUsize>) {
         let ((messages, receiver), unread) = (mpsc::unbounded_channel(), Arc::<AtomicUsize>::default());
         let submitted = Instant::now();
         (Self { messages, unread: unread.clone(), submitted, started, first_token: None }, receiver, unread)
     }
 
     pub fn write(&mut self, update: Update, now: Instant) {
-        let started = *self.started.get_or_init(|| now);
+        let started = *self.started.job.get_or_init(|| {
+            let _ = self.started.call.set(());
+            now
+        });
+        let timings = |first_token: Instant, cached_tokens| {
+            let (queue, prefill) = (started - self.submitted, first_token - started);
+            Timings { queue, prefill, decode: now - first_token, cached_tokens }
+        };
         let message = match update {
             Update::Started => return,
             Update::Ended(outcome) => Message::Ended(outcome),
+            Update::Scores { scores, cached_tokens } => Message::Scores(scores, timings(now, cached_tokens)),
             Update::Event { event, cached_tokens } => {
-                let first_token = match event {
-                    Event::Token { .. } => *self.first_token.get_or_insert(now),
-                    Event::Scores(_) => now,
-                };
-                let (queue, prefill) = (started - self.submitted, first_token - started);
                 self.unread.fetch_add(1, Ordering::SeqCst);
-                Message::Event(event, Timings { queue, prefill, decode: now - first_token, cached_tokens })
+                Message::Event(event, timings(*self.first_token.get_or_insert(now), cached_tokens))
             }
         };
         // A reader that has gone has also sent its cancellation.

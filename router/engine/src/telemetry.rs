@@ -9,12 +9,17 @@ use crate::scheduler::{Counts, Load, Scheduler};
 
 type Reading<T, V> = (&'static str, &'static str, fn(&T) -> V);
 
-const COUNTERS: [Reading<Counts, u64>; 6] = [
+const COUNTERS: [Reading<Counts, u64>; 7] = [
     ("tengen_prompt_tokens_total", "Prompt tokens queued", |counts| counts.prompt_tokens),
     ("tengen_prefix_cache_hit_tokens_total", "Prompt tokens found in the cache", |counts| {
         counts.cached_tokens
     }),
-    ("tengen_preemptions_total", "Sequences that had to give up their blocks", |counts| counts.preemptions),
+    ("tengen_preemptions_total", "Sequences that had to give up their slot or blocks", |counts| {
+        counts.preemptions
+    }),
+    ("tengen_late_masks_total", "Rows that sat out a step for want of their mask", |counts| {
+        counts.late_masks
+    }),
     ("tengen_draft_tokens_total", "Draft tokens checked", |counts| counts.drafted_tokens),
     ("tengen_draft_accepted_tokens_total", "Draft tokens that were right", |counts| counts.accepted_tokens),
     ("tengen_images_encoded_total", "Images encoded", |counts| counts.encoded_images),

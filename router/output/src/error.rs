@@ -13,6 +13,18 @@ pub enum Error {
     Format(String),
 }
 
+/// Why a [`Session`](crate::Session) made no plan.
+#[derive(Debug, thiserror::Error)]
+pub enum Unplanned {
+    #[error(transparent)]
+    Refused(#[from] Error),
+    /// An attempt with [`Effort::Full`](crate::Effort::Full) may succeed.
+    #[error("the grammar needs more than a quick attempt")]
+    NeedsMore,
+    #[error("the grammar could not be tried: {0}")]
+    Unavailable(#[from] std::io::Error),
+}
+
 impl Error {
     pub(crate) fn tools(path: impl Into<String>, reason: impl Into<String>) -> Self {
         Self::Tools { path: path.into(), reason: reason.into() }

@@ -2,7 +2,8 @@
 //! of HTTP, dialects or the scheduler.
 //!
 //! From a chat's [`ChatPlan`] and the prompt's tokens, a [`Planner`] makes a [`ReplyPlan`], which gives each
-//! choice a [`Parser`], and a [`Matcher`] if the reply is constrained.
+//! choice a [`Parser`], and a [`Matcher`] if the reply is constrained. A server plans through a [`Session`],
+//! which bounds the cost of a grammar and caches it.
 
 mod aliases;
 mod calls;
@@ -19,10 +20,10 @@ mod vocabulary;
 
 pub use aliases::{ChatPlan, Template, ToolChoice, ToolSettings, plan_chat};
 pub use detokenizer::Detokenizer;
-pub use error::Error;
 use error::Result;
+pub use error::{Error, Unplanned};
 pub use event::{Call, Event, Reply, Stop};
-pub use grammar::{Format, Matcher};
+pub use grammar::{Attempt, Effort, Format, Matcher, run_trials};
 pub use parser::Parser;
-pub use plan::{Planner, ReplyPlan, ReplySettings};
+pub use plan::{Planner, ReplyPlan, ReplySettings, Session};
 pub use vocabulary::Vocabulary;

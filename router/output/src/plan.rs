@@ -1,6 +1,8 @@
 //! Turns what a request asks of its reply into the parser and the grammar for each choice.
 
-use std::sync::{Arc, OnceLock};
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use tengen_prompt::formats::{CALL_FORMATS, CallBody, REASONING_FORMATS};
@@ -8,16 +10,13 @@ use tengen_prompt::{CallPlan, ChatPlan, Function};
 use tokenizers::Tokenizer;
 
 use crate::calls::{CallReader, CallRules, ValueEncoding};
-use crate::grammar::{Compiler, Grammar, Schema};
+use crate::grammar::{Builder, Grammar, Schema};
 use crate::reasoning::{Splitter, Thinking};
 use crate::stops::Stops;
-use crate::{Detokenizer, Error, Format, Matcher, Parser, Result, Vocabulary};
+use crate::{Attempt, Detokenizer, Effort, Error, Format, Matcher, Parser, Result, Unplanned, Vocabulary};
 
 /// Enough of a prompt's last tokens to hold a tag such as `<think>`, even at one byte a token.
 const TAIL_TOKENS: usize = 16;
-
-/// The grammar compiler recurses once for each property and reference. Untouched stack costs no memory.
-const COMPILER_STACK_BYTES: usize = 256 << 20;
 
 /// One for each model.
 pub struct Planner {
@@ -27,8 +26,7 @@ pub struct Planner {
     call_markers: Vec<u32>,
     /// The opening tags of reasoning that are one token. A model that thinks has one.
     think_tokens: Vec<&'static str>,
-    /// Built for the first request with a grammar, so that start-up does not wait for it.
-    compiler: OnceLock<Result<Compiler, String>>,
+    builder: Builder,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -42,6 +40,28 @@ pub struct ReplySettings<'a> {
     pub format: Option<Format>,
 }
 
+impl ReplySettings<'_> {
+    pub fn needs_grammar(&self) -> bool {
+        let calls = self.chat.as_ref().and_then(|chat| chat.calls.as_ref());
+        self.format.is_some() || calls.is_some_and(|calls| calls.guaranteed)
+    }
+}
+
+/// Plans the replies of one call, whose prompts all have the same format and tools, and so share a grammar.
+pub struct Session<'a> {
+    planner: &'a Planner,
+    attempt: Attempt,
+    /// For each way in which a reply can begin.
+    constraints: Vec<((Thinking, bool), Constraint)>,
+}
+
+#[derive(Clone)]
+struct Constraint {
+    matcher: Matcher,
+    /// The functions' schemas, as they are enforced.
+    arguments: Option<Arc<[Schema]>>,
+}
+
 #[derive(Clone)]
 pub struct ReplyPlan {
     parser: Parser,
@@ -51,6 +71,11 @@ pub struct ReplyPlan {
 impl ReplyPlan {
     pub fn parser(&self) -> Parser {
         self.parser.clone()
+    }
+
+    /// The memory of its grammar: what all choices share, and what each starts with.
+    pub fn grammar_bytes(&self) -> (usize, usize) {
+        self.matcher.as_ref().map_or((0, 0), |matcher| (matcher.shared_bytes(), matcher.own_bytes()))
     }
 
     /// `None` if the model may write what it likes.
@@ -68,13 +93,22 @@ impl Planner {
         };
         let openers = REASONING_FORMATS.iter().map(|tags| tags.open);
         let think_tags = REASONING_FORMATS.iter().flat_map(|tags| [tags.open, tags.close]);
+        let think_markers: Vec<u32> = special(think_tags.collect());
+        let call_markers = special(CALL_FORMATS.iter().flat_map(|format| format.markers).copied().collect());
         Self {
-            think_markers: special(think_tags.collect()),
-            call_markers: special(CALL_FORMATS.iter().flat_map(|format| format.markers).copied().collect()),
+            builder: Builder::new(vocabulary.clone(), [&think_markers[..], &call_markers[..]].concat()),
+            think_markers,
+            call_markers,
             think_tokens: openers.filter(|tag| tokenizer.token_to_id(tag).is_some()).collect(),
-            compiler: OnceLock::new(),
             vocabulary,
         }
+    }
+
+    /// Has each new grammar tried first in a process that `command` starts, and that calls
+    /// [`run_trials`](crate::run_trials). Only then do the limits of an [`Attempt`] hold.
+    pub fn with_trials(mut self, command: fn() -> Command) -> Self {
+        self.builder.trials = Some(command);
+        self
     }
 
     pub fn vocabulary(&self) -> &Arc<Vocabulary> {
@@ -83,50 +117,15 @@ impl Planner {
 
     /// Blocks while it compiles a grammar, if the reply needs one.
     pub fn plan(&self, settings: ReplySettings) -> Result<ReplyPlan> {
-        let ReplySettings { prompt, chat, stops, keep_stop, format } = settings;
-        let new_turn = chat.as_ref().is_some_and(|chat| chat.continued.is_none());
-        // A new turn is a text of its own. Anything else goes on from the prompt's last word.
-        let before = if new_turn { &[] } else { prompt };
-        let thinking = chat.as_ref().map_or(Thinking::Over, |chat| self.thinking(chat, prompt));
-        let calls = chat.as_ref().and_then(|chat| chat.calls.as_ref());
+        let attempt = Attempt::new(Effort::Full(Duration::MAX), [0; 32], Arc::default());
+        self.session(attempt).plan(&settings).map_err(|unplanned| match unplanned {
+            Unplanned::Refused(error) => error,
+            other => Error::Format(other.to_string()),
+        })
+    }
 
-        let constrained = format.is_some() || calls.is_some_and(|calls| calls.guaranteed);
-        let reasoning = chat.as_ref().map_or(&REASONING_FORMATS[0], |chat| chat.reasoning);
-        let may_think =
-            self.think_tokens.contains(&reasoning.open) && chat.as_ref().is_some_and(|chat| chat.thinks);
-        let constrain = |loose: bool| {
-            let arguments = calls.map(|calls| argument_schemas(calls, loose)).transpose()?;
-            let matcher = self.compile(&Grammar {
-                format: format.as_ref(),
-                calls,
-                arguments: arguments.as_deref().unwrap_or_default(),
-                thinking: if may_think || thinking == Thinking::Open { thinking } else { Thinking::Over },
-                reasoning,
-                strips_space: self.vocabulary.strips_space_after(before),
-            })?;
-            Ok((Some(matcher), arguments))
-        };
-        let (matcher, arguments) = match constrained.then(|| constrain(false)) {
-            None => (None, None),
-            Some(Err(Error::Tools { .. })) if calls.is_some_and(|calls| !calls.required) => constrain(true)?,
-            Some(outcome) => outcome?,
-        };
-
-        // What a grammar counts as text must be read as text.
-        let think_markers = self.think_markers.iter().filter(|_| constrained || thinking != Thinking::Over);
-        let call_markers = self.call_markers.iter().filter(|_| constrained || calls.is_some());
-        let rules = calls.map(|calls| call_rules(calls, arguments.as_deref(), format.is_some()));
-        // A forced reply has no text to stop, and a stop string in its arguments would break their schema.
-        let stops = if calls.is_some_and(|calls| calls.required) { Vec::new() } else { stops };
-        let parser = Parser {
-            detokenizer: Detokenizer::new(self.vocabulary.clone(), before),
-            markers: think_markers.chain(call_markers).copied().collect(),
-            stops: Stops::new(stops, keep_stop),
-            reasoning: Splitter::new(reasoning, thinking, new_turn),
-            calls: rules.map(|rules| CallReader::new(Arc::new(rules))),
-            over: false,
-        };
-        Ok(ReplyPlan { parser, matcher })
+    pub fn session(&self, attempt: Attempt) -> Session<'_> {
+        Session { planner: self, attempt, constraints: Vec::new() }
     }
 
     fn thinking(&self, chat: &ChatPlan, prompt: &[u32]) -> Thinking {
@@ -139,18 +138,69 @@ impl Planner {
             }
         }
     }
+}
 
-    fn compile(&self, grammar: &Grammar) -> Result<Matcher> {
-        let compile = || {
-            let markers = [&self.think_markers[..], &self.call_markers[..]].concat();
-            let compiler = self.compiler.get_or_init(|| Compiler::new(&self.vocabulary, &markers));
-            grammar.compile(compiler.as_ref().map_err(|reason| Error::Format(reason.clone()))?)
+impl Session<'_> {
+    /// Blocks while it compiles a grammar, if the reply needs a new one.
+    pub fn plan(&mut self, settings: &ReplySettings) -> Result<ReplyPlan, Unplanned> {
+        let (planner, ReplySettings { prompt, chat, stops, keep_stop, format }) = (self.planner, settings);
+        let new_turn = chat.as_ref().is_some_and(|chat| chat.continued.is_none());
+        // A new turn is a text of its own. Anything else goes on from the prompt's last word.
+        let before = if new_turn { &[] } else { *prompt };
+        let thinking = chat.as_ref().map_or(Thinking::Over, |chat| planner.thinking(chat, prompt));
+        let calls = chat.as_ref().and_then(|chat| chat.calls.as_ref());
+
+        let constrained = settings.needs_grammar();
+        let reasoning = chat.as_ref().map_or(&REASONING_FORMATS[0], |chat| chat.reasoning);
+        let may_think =
+            planner.think_tokens.contains(&reasoning.open) && chat.as_ref().is_some_and(|chat| chat.thinks);
+        let grammar = Grammar {
+            format: format.as_ref(),
+            calls,
+            arguments: &[],
+            thinking: if may_think || thinking == Thinking::Open { thinking } else { Thinking::Over },
+            reasoning,
+            strips_space: planner.vocabulary.strips_space_after(before),
         };
-        let outcome = std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().name("grammar".into()).stack_size(COMPILER_STACK_BYTES);
-            thread.spawn_scoped(scope, compile).ok()?.join().ok()
-        });
-        outcome.unwrap_or_else(|| Err(Error::Format("the grammar compiler failed on this request".into())))
+        let constraint = constrained.then(|| self.constraint(&grammar)).transpose()?;
+        let (matcher, arguments) = constraint.map_or((None, None), |c| (Some(c.matcher), c.arguments));
+
+        // What a grammar counts as text must be read as text.
+        let think_markers =
+            planner.think_markers.iter().filter(|_| constrained || thinking != Thinking::Over);
+        let call_markers = planner.call_markers.iter().filter(|_| constrained || calls.is_some());
+        let rules = calls.map(|calls| call_rules(calls, arguments.as_deref(), format.is_some()));
+        // A forced reply has no text to stop, and a stop string in its arguments would break their schema.
+        let stops = if calls.is_some_and(|calls| calls.required) { Vec::new() } else { stops.clone() };
+        let parser = Parser {
+            detokenizer: Detokenizer::new(planner.vocabulary.clone(), before),
+            markers: think_markers.chain(call_markers).copied().collect(),
+            stops: Stops::new(stops, *keep_stop),
+            reasoning: Splitter::new(reasoning, thinking, new_turn),
+            calls: rules.map(|rules| CallReader::new(Arc::new(rules))),
+            over: false,
+        };
+        Ok(ReplyPlan { parser, matcher })
+    }
+
+    fn constraint(&mut self, grammar: &Grammar) -> Result<Constraint, Unplanned> {
+        let beginning = (grammar.thinking, grammar.strips_space);
+        if let Some((_, known)) = self.constraints.iter().find(|(other, _)| *other == beginning) {
+            return Ok(known.clone());
+        }
+        let mut constrain = |loose: bool| {
+            let arguments = grammar.calls.map(|calls| argument_schemas(calls, loose)).transpose()?;
+            let grammar = Grammar { arguments: arguments.as_deref().unwrap_or_default(), ..*grammar };
+            let matcher = self.planner.builder.build(&grammar, &mut self.attempt)?;
+            Ok(Constraint { matcher, arguments: arguments.map(Arc::from) })
+        };
+        let is_optional = grammar.calls.is_some_and(|calls| !calls.required);
+        let constraint = match constrain(false) {
+            Err(Unplanned::Refused(Error::Tools { .. })) if is_optional => constrain(true)?,
+            outcome => outcome?,
+        };
+        self.constraints.push((beginning, constraint.clone()));
+        Ok(constraint)
     }
 }
 

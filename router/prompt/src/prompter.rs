@@ -75,8 +75,8 @@ impl Prompter {
         let mut attempt = |start: usize| {
             let rendering = self.renderer.compose(&template, conversation, start)?;
             let (text, places) = expand(&rendering.text, &rendering.images, expansions)?;
-            self.encoder.refuse_if_huge(&text, limit.tokens)?;
-            let mut prompt = self.encoder.encode(text, controls)?;
+
+            let mut prompt = self.encoder.encode(text, limit.tokens, controls)?;
             if self.renderer.leaves_bos_to_tokenizer(&template) {
                 self.encoder.add_bos(&mut prompt);
             }
@@ -118,8 +118,7 @@ impl Prompter {
             let added = if add_special_tokens { self.encoder.added_length() } else { 0 };
             keep_last(&mut prompt, limit.tokens.saturating_sub(added), &mut places);
         } else {
-            self.encoder.refuse_if_huge(&text, limit.tokens)?;
-            prompt = self.encoder.encode(text, &self.controls)?;
+            prompt = self.encoder.encode(text, limit.tokens, &self.controls)?;
         }
         if add_special_tokens {
             self.encoder.add_bos(&mut prompt);

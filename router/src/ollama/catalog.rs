@@ -3,15 +3,22 @@
 use std::sync::Arc;
 
 use axum::Json;
+use axum::body::Bytes;
 use axum::extract::State;
+use axum::response::Response;
 use serde::Serialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::pipeline::Pipeline;
+use super::dialect::DIALECT;
+use crate::error::Result;
+use crate::pipeline::{Pipeline, at_most};
+use crate::{json, respond};
 
 /// Clients turn features on by Ollama's version, so they are given a recent one.
 const API_VERSION: &str = "0.13.0";
+/// Such a body is parsed on an async thread.
+const MAX_SHOW_BYTES: usize = 16 << 10;
 /// The model is never unloaded.
 const NEVER: &str = "2318-01-01T00:00:00Z";
 
@@ -91,13 +98,13 @@ fn capabilities(pipeline: &Pipeline) -> Vec<&'static str> {
     ["completion", "tools"].into_iter().chain(held).collect()
 }
 
-/// List the one model served
+/// List the one model served, under each of its names
 #[utoipa::path(get, path = "/api/tags", tag = "Ollama", responses((status = 200, description = "The list", body = Library)))]
 pub async fn tags(State(pipeline): State<Arc<Pipeline>>) -> Json<Library> {
     let model = &pipeline.model;
-    let entry = Entry {
-        name: model.id.clone(),
-        model: model.id.clone(),
+    let entry = |name: &String| Entry {
+        name: name.clone(),
+        model: name.clone(),
         modified_at: model.modified.to_string(),
         expires_at: NEVER,
         size: model.size,
@@ -107,7 +114,7 @@ pub async fn tags(State(pipeline): State<Arc<Pipeline>>) -> Json<Library> {
         details: details(&pipeline),
         capabilities: capabilities(&pipeline),
     };
-    Json(Library { models: vec![entry] })
+    Json(Library { models: pipeline.options.names.all().iter().map(entry).collect() })
 }
 
 /// List the loaded model, which is the same
@@ -116,12 +123,33 @@ pub async fn loaded(pipeline: State<Arc<Pipeline>>) -> Json<Library> {
     tags(pipeline).await
 }
 
-/// Describe the model, under any name
+/// Describe the model
 #[utoipa::path(
     post, path = "/api/show", tag = "Ollama", request_body(content = Object, example = json!({"model": "any"})),
     responses((status = 200, description = "The model served", body = Description)),
 )]
-pub async fn show(State(pipeline): State<Arc<Pipeline>>) -> Json<Description> {
+pub async fn show(State(pipeline): State<Arc<Pipeline>>, body: Bytes) -> Response {
+    let names = &pipeline.options.names;
+    match names.is_strict().then(|| names.echo(asked_name(body)?.as_deref())) {
+        Some(Err(error)) => DIALECT.refuse(&error),
+        _ => respond::json(describe(&pipeline)),
+    }
+}
+
+/// Older clients call the field `name`.
+fn asked_name(body: Bytes) -> Result<Option<String>> {
+    at_most("", body.len(), MAX_SHOW_BYTES, "bytes")?;
+    let mut body = json::parse(&body)?;
+    json::fold_keys(&mut body);
+    let field = if body["model"].as_str().is_none_or(str::is_empty) && body["name"].is_string() {
+        "name"
+    } else {
+        "model"
+    };
+    json::read(&body[field]).map_err(|error| error.at(field))
+}
+
+fn describe(pipeline: &Pipeline) -> Description {
     let (model, shard) = (&pipeline.model, pipeline.engine.info());
     let mut model_info = Map::new();
     model_info.insert("general.architecture".into(), shard.model_type.as_str().into());
@@ -135,13 +163,13 @@ pub async fn show(State(pipeline): State<Arc<Pipeline>>) -> Json<Description> {
     ];
     let key = |name| format!("{}.{name}", shard.model_type);
     model_info.extend(sizes.into_iter().filter_map(|(name, size)| Some((key(name), size?.into()))));
-    Json(Description {
+    Description {
         template: pipeline.renderer().source(false).into(),
         modified_at: model.modified.to_string(),
-        details: details(&pipeline),
+        details: details(pipeline),
         model_info,
-        capabilities: capabilities(&pipeline),
-    })
+        capabilities: capabilities(pipeline),
+    }
 }
 
 /// The versions

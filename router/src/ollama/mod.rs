@@ -7,6 +7,7 @@ mod options;
 mod reply;
 mod request;
 
+use axum::http::HeaderMap;
 use axum::response::Response;
 use serde_json::Value;
 
@@ -54,15 +55,20 @@ async fn answer(handle: RequestHandle, task: Task, wanted: ReplyOptions) -> Resu
         Task::Nothing(reason) => return Ok(respond::json(wanted.nothing(reason))),
         Task::Render(input, settings) => {
             let prompt = handle.inspect(input, settings).await?;
-            return Ok(respond::json(wanted.rendered(prompt)));
+            handle.charge(prompt.text.len())?;
+            let write = move |out: &mut respond::Writer| {
+                let _holds_the_memory = handle;
+                out.json(wanted.rendered(prompt));
+            };
+            return respond::written(HeaderMap::new(), 1, write).await;
         }
         Task::Generate(input, settings) => handle.start(Request { inputs: vec![input], settings }).await?,
     };
     if wanted.stream {
         return streaming::respond(&DIALECT, run, Lines::new(wanted)).await;
     }
-    respond::collected(run, |mut answers, run| {
-        respond::json(Lines::new(wanted).whole(answers.swap_remove(0), run))
+    respond::collected(run, |mut answers, run, out| {
+        out.json(Lines::new(wanted).whole(answers.swap_remove(0), run))
     })
     .await
 }

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::json::{self, Strings};
 use crate::numbers::{Integer, Penalty, Probability, RepetitionPenalty, Temperature};
 use crate::options::RequestOptions;
-use crate::pipeline::{Length, Settings};
+use crate::pipeline::{CacheSalt, Length, Settings};
 
 const INTEGERS: [&str; 5] = ["top_k", "repeat_last_n", "seed", "num_predict", "num_ctx"];
 /// An open answer ends after this many times `num_ctx`.
@@ -37,6 +37,10 @@ pub struct Options {
     num_predict: Option<Integer>,
     /// The most tokens of prompt, if that is less than the server's limit.
     num_ctx: Option<Integer>,
+    /// Orders the caller's own requests: lower goes first. 0 by default.
+    priority: Option<Integer>,
+    /// Only requests with the same salt share cached prompts.
+    cache_salt: Option<CacheSalt>,
 }
 
 impl Options {
@@ -62,6 +66,7 @@ impl Options {
             context_limit: context.map(|tokens| ("options.num_ctx", tokens)),
             ..Settings::default()
         };
+        settings.set_sharing(self.priority, self.cache_salt);
         let top_p = self.top_p.or(Some(Probability(0.9)));
         settings.set_randomness(self.temperature.unwrap_or(Temperature(0.8)), top_p, self.typical_p);
         settings.set_stops(self.stop.map(Vec::from).unwrap_or_default(), limits)?;

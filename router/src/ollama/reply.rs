@@ -1,17 +1,20 @@
 //! An answer in Ollama's shape. The unstreamed one is the last line, with all the pieces in it.
 
+use std::mem;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::Serialize;
 use tengen_output::{Call, Event};
 use tengen_prompt::Prompt;
-use tengen_proto::Token;
+
 use utoipa::ToSchema;
 
 use super::message::{OllamaFunction, OllamaToolCall};
+use crate::lazy::Lazy;
 use crate::logprobs::{self, TokenLogprob};
-use crate::pipeline::{Answer, End, Finish, Run, Update};
+use crate::pipeline::{Answer, End, Finish, Run, TokenList, Update};
 use crate::streaming::{Encoder, Frames};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,8 +52,9 @@ pub struct OllamaResponse<'a> {
     context: Vec<u32>,
     #[serde(flatten)]
     totals: Totals,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    logprobs: Vec<TokenLogprob>,
+    #[serde(skip_serializing_if = "Lazy::is_empty")]
+    #[schema(value_type = Vec<TokenLogprob>)]
+    logprobs: Lazy<'static, TokenLogprob>,
     #[serde(rename = "_debug_info", skip_serializing_if = "Option::is_none")]
     debug_info: Option<DebugInfo>,
 }
@@ -124,7 +128,7 @@ pub struct Lines {
     reply: OllamaReply,
     /// Ollama sends each call whole, so it waits here for its arguments.
     open_call: Option<(usize, Call)>,
-    unsent: Vec<Token>,
+    unsent: TokenList,
     generated: Vec<u32>,
 }
 
@@ -135,8 +139,16 @@ impl Lines {
     }
 
     pub fn whole(&mut self, answer: Answer, run: &Run) -> OllamaResponse<'_> {
-        answer.updates.into_iter().for_each(|update| self.add(update));
-        self.last(&answer.end, run)
+        let Answer { reply, tokens, end, .. } = answer;
+        (self.reply.content, self.reply.thinking) = (reply.text, reply.reasoning);
+        for call in reply.calls.into_iter().enumerate() {
+            self.open_call = Some(call);
+            self.close_call();
+        }
+        self.generated = tokens.iter().map(|token| token.id).collect();
+        let logprobs =
+            self.wanted.logprobs.then(|| logprobs::list(tokens, run.vocabulary())).unwrap_or_default();
+        OllamaResponse { logprobs, ..self.last(&end, run) }
     }
 
     fn add(&mut self, update: Update) {
@@ -159,7 +171,7 @@ impl Lines {
         }
         self.generated.extend(update.tokens.iter().map(|token| token.id));
         if self.wanted.logprobs {
-            self.unsent.extend(update.tokens);
+            update.tokens.iter().for_each(|token| self.unsent.push(token));
         }
     }
 
@@ -176,8 +188,8 @@ impl Lines {
     }
 
     fn take(&mut self, run: &Run) -> OllamaResponse<'_> {
-        let logprobs = logprobs::list(&std::mem::take(&mut self.unsent), run.vocabulary());
-        OllamaResponse { logprobs, ..self.wanted.line(std::mem::take(&mut self.reply)) }
+        let logprobs = logprobs::list(Arc::new(mem::take(&mut self.unsent)), run.vocabulary());
+        OllamaResponse { logprobs, ..self.wanted.line(mem::take(&mut self.reply)) }
     }
 
     fn last(&mut self, end: &End, run: &Run) -> OllamaResponse<'_> {

@@ -13,7 +13,7 @@ use super::options::Options;
 use super::reply::{ReplyOptions, Route};
 use crate::error::{Error, Result};
 use crate::numbers::Integer;
-use crate::pipeline::{Chat, Input, Pipeline, Raw, Settings, model_name};
+use crate::pipeline::{CacheSalt, Chat, Input, Pipeline, Raw, Settings};
 use crate::{format, json};
 
 #[derive(Deserialize, ToSchema)]
@@ -50,7 +50,7 @@ pub struct OllamaGenerateRequest {
 
 #[derive(Deserialize, ToSchema)]
 struct OllamaFields {
-    /// Any name reaches the one model served, and is echoed.
+    /// Any name reaches the one model served, unless the server has `--strict-model-names`. It is echoed.
     model: Option<String>,
     /// True by default.
     stream: Option<bool>,
@@ -65,6 +65,10 @@ struct OllamaFields {
     truncate: Option<bool>,
     logprobs: Option<bool>,
     top_logprobs: Option<Integer>,
+    /// The same as in `options`, and wins over it.
+    priority: Option<Integer>,
+    /// Likewise.
+    cache_salt: Option<CacheSalt>,
     /// Answer with the rendered prompt, and generate nothing.
     #[serde(rename = "_debug_render_only")]
     render_only: Option<bool>,
@@ -142,7 +146,7 @@ pub fn parse_generate(body: Value, pipeline: &Pipeline) -> Result<(Task, ReplyOp
 
 impl OllamaFields {
     fn model(&self, pipeline: &Pipeline) -> Result<String> {
-        Ok(model_name(self.model.clone())?.unwrap_or_else(|| pipeline.model.id.clone()))
+        pipeline.options.names.echo(self.model.as_deref())
     }
 
     fn lacks(&self, field: &str, capability: &str, pipeline: &Pipeline) -> Error {
@@ -191,6 +195,8 @@ impl OllamaFields {
         let wanted = ReplyOptions { route, model: self.model(pipeline)?, stream, logprobs };
         let mut settings =
             self.options.unwrap_or_default().check(&pipeline.options).map_err(|error| error.at("options"))?;
+        settings.streamed = stream;
+        settings.set_sharing(self.priority, self.cache_salt);
         let kind = if logprobs { Logprobs::Model } else { Logprobs::None };
         settings.set_logprobs(kind, "top_logprobs", self.top_logprobs, &pipeline.options)?;
         if !logprobs {

@@ -1,13 +1,16 @@
 //! A chat's answer in OpenAI's shapes: whole, or chunk by chunk.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 use tengen_output::Event;
-use tengen_proto::Token;
+
 use utoipa::ToSchema;
 
 use super::envelope::{ChunkHeader, FinishReason};
+use crate::lazy::Lazy;
 use crate::logprobs::{self, TokenLogprob};
-use crate::pipeline::{Answer, Finish, Run, Update};
+use crate::pipeline::{Answer, Finish, Run, TokenList, Update};
 use crate::streaming::{Encoder, Frames};
 
 /// What the request wants in its reply.
@@ -67,18 +70,19 @@ struct FunctionCall {
 
 #[derive(Serialize, ToSchema)]
 struct ChatLogprobs {
-    content: Vec<TokenLogprob>,
+    #[schema(value_type = Vec<TokenLogprob>)]
+    content: Lazy<'static, TokenLogprob>,
 }
 
 impl ChatLogprobs {
-    fn new<'a>(tokens: impl IntoIterator<Item = &'a Token>, run: &Run) -> Self {
+    fn new(tokens: Arc<TokenList>, run: &Run) -> Self {
         Self { content: logprobs::list(tokens, run.vocabulary()) }
     }
 }
 
 impl ChatChoice {
-    pub fn new(index: usize, answer: &Answer, wanted: ReplyOptions, run: &Run) -> Self {
-        let reply = answer.reply();
+    pub fn new(index: usize, answer: Answer, wanted: ReplyOptions, run: &Run) -> Self {
+        let reply = answer.reply;
         let content = Some(reply.text).filter(|text| !text.is_empty() || reply.calls.is_empty());
         let calls = reply.calls.into_iter().map(|call| ToolCall {
             index: None,
@@ -91,7 +95,7 @@ impl ChatChoice {
         let reasoning_content = reply.reasoning;
         let message =
             AssistantMessage { role: "assistant", content, reasoning_content, tool_calls, function_call };
-        let logprobs = wanted.logprobs.then(|| ChatLogprobs::new(answer.tokens(), run));
+        let logprobs = wanted.logprobs.then(|| ChatLogprobs::new(answer.tokens, run));
         Self { index, message, logprobs, finish_reason: wanted.reason(answer.end.finish) }
     }
 }
@@ -167,7 +171,7 @@ impl Encoder for ChatEncoder {
             send(Delta { role: Some("assistant"), ..Delta::text(String::new()) }, None, None);
         }
         let scored = self.wanted.logprobs && !update.tokens.is_empty();
-        let mut logprobs = scored.then(|| ChatLogprobs::new(&update.tokens, run));
+        let mut logprobs = scored.then(|| ChatLogprobs::new(Arc::new(update.tokens[..].into()), run));
         for delta in update.events.into_iter().filter_map(|event| Delta::of(event, self.wanted)) {
             send(delta, logprobs.take(), None);
         }

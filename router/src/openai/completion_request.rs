@@ -104,6 +104,7 @@ pub fn parse(body: Value, limits: &RequestOptions) -> Result<(Request, ReplyOpti
     let inputs = Prompts::read(fields.prompt).map_err(|error| error.at("prompt"))?.into_inputs();
     at_most("prompt", inputs.len(), limits.max_client_batch_size.get(), "prompts")?;
     let text = |input: &Input| if let Input::Raw(raw) = input { Some(raw.content.text()) } else { None };
-    let echoes = inputs.iter().filter(|_| echo).map(text).collect();
+    let echoes: Vec<_> = inputs.iter().filter(|_| echo).map(text).collect();
+    settings.echoed_bytes = echoes.iter().flatten().map(String::len).sum();
     Ok((Request { inputs, settings }, ReplyOptions { echoes, logprobs, returned }, delivery))
 }

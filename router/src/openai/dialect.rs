@@ -13,6 +13,7 @@ pub const DIALECT: Dialect = Dialect {
         let (kind, code) = match error.kind {
             Kind::TooLong => ("invalid_request_error", Some("context_length_exceeded")),
             Kind::Unauthorized => ("invalid_request_error", Some("invalid_api_key")),
+            Kind::UnknownModel => ("invalid_request_error", Some("model_not_found")),
             Kind::Overloaded => ("rate_limit_error", Some("rate_limit_exceeded")),
             Kind::Unavailable | Kind::Generation | Kind::Internal => ("server_error", None),
             _ => ("invalid_request_error", None),

@@ -1,9 +1,12 @@
 //! What every OpenAI answer and chunk is wrapped in.
 
+use std::iter;
+
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::sampling::Delivery;
+use crate::lazy::Lazy;
 use crate::pipeline::{self, Finish, Run};
 use crate::streaming::Frames;
 
@@ -17,7 +20,8 @@ pub struct Envelope<'a, Choice> {
     created: i64,
     model: &'a str,
     system_fingerprint: &'static str,
-    choices: Vec<Choice>,
+    #[schema(value_type = Vec<Choice>)]
+    choices: Lazy<'a, Choice>,
     /// In a stream, only with `include_usage`, and null until the last chunk.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Usage>)]
@@ -66,32 +70,40 @@ pub struct ChunkHeader {
 }
 
 impl ChunkHeader {
-    pub fn new(id_prefix: &str, object: &'static str, delivery: Delivery, run: &Run) -> Self {
+    pub fn new(id_prefix: &str, object: &'static str, delivery: Delivery) -> Self {
         Self {
             id: format!("{id_prefix}-{:032x}", rand::random::<u128>()),
             object,
             created: jiff::Timestamp::now().as_second(),
-            model: delivery.model.unwrap_or_else(|| run.handle.pipeline().model.id.clone()),
+            model: delivery.model,
             include_usage: delivery.include_usage,
         }
     }
 
-    pub fn whole<Choice>(&self, choices: Vec<Choice>, run: &Run) -> Envelope<'_, Choice> {
-        self.wrap(choices, Some(Some(run.usage.into())))
+    pub fn whole<'a, Choice>(
+        &'a self,
+        choices: impl Iterator<Item = Choice> + 'a,
+        run: &Run,
+    ) -> Envelope<'a, Choice> {
+        self.wrap(Lazy::new(choices), Some(Some(run.usage.into())))
     }
 
     pub fn send(&self, choice: impl Serialize, out: &mut Frames) {
-        out.send(&self.wrap(vec![choice], self.include_usage.then_some(None)));
+        out.send(&self.wrap(Lazy::new(iter::once(choice)), self.include_usage.then_some(None)));
     }
 
     /// Sends the chunk with the usage, if it is wanted and due.
     pub fn send_usage(&self, run: &Run, out: &mut Frames) {
         if self.include_usage && run.is_finished() {
-            out.send(&self.whole::<()>(Vec::new(), run));
+            out.send(&self.whole(iter::empty::<()>(), run));
         }
     }
 
-    fn wrap<Choice>(&self, choices: Vec<Choice>, usage: Option<Option<Usage>>) -> Envelope<'_, Choice> {
+    fn wrap<'a, Choice>(
+        &'a self,
+        choices: Lazy<'a, Choice>,
+        usage: Option<Option<Usage>>,
+    ) -> Envelope<'a, Choice> {
         let Self { id, object, created, model, .. } = self;
         Envelope { id, object, created: *created, model, system_fingerprint: FINGERPRINT, choices, usage }
     }

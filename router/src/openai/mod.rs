@@ -12,7 +12,8 @@ mod tools;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::State;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
 use axum::response::Response;
 use serde::Serialize;
 use serde_json::Value;
@@ -42,14 +43,14 @@ pub async fn chat(handle: RequestHandle, body: Value) -> Result<Response> {
     let request = Request { inputs: vec![Input::Chat(chat)], settings };
     let run = handle.start(request).await?;
     if delivery.stream {
-        let header = ChunkHeader::new("chatcmpl", "chat.completion.chunk", delivery, &run);
+        let header = ChunkHeader::new("chatcmpl", "chat.completion.chunk", delivery);
         let encoder = ChatEncoder::new(header, wanted, &run);
         return streaming::respond(&DIALECT, run, encoder).await;
     }
-    let header = ChunkHeader::new("chatcmpl", "chat.completion", delivery, &run);
-    respond::collected(run, move |answers, run| {
-        let choices = (0..).zip(&answers).map(|(index, answer)| ChatChoice::new(index, answer, wanted, run));
-        respond::json(header.whole(choices.collect(), run))
+    let header = ChunkHeader::new("chatcmpl", "chat.completion", delivery);
+    respond::collected(run, move |answers, run, out| {
+        let choices = (0..).zip(answers).map(|(index, answer)| ChatChoice::new(index, answer, wanted, run));
+        out.json(header.whole(choices, run));
     })
     .await
 }
@@ -67,13 +68,13 @@ pub async fn completions(handle: RequestHandle, body: Value) -> Result<Response>
         handle.read(|pipeline| completion_request::parse(body, &pipeline.options)).await?;
     let run = handle.start(request).await?;
     let stream = delivery.stream;
-    let header = ChunkHeader::new("cmpl", "text_completion", delivery, &run);
+    let header = ChunkHeader::new("cmpl", "text_completion", delivery);
     if stream {
         let encoder = CompletionEncoder::new(header, wanted, &run);
         return streaming::respond(&DIALECT, run, encoder).await;
     }
-    respond::collected(run, move |answers, run| {
-        respond::json(header.whole(completion_reply::choices(answers, &wanted, run), run))
+    respond::collected(run, move |answers, run, out| {
+        out.json(header.whole(completion_reply::choices(answers, &wanted, run), run));
     })
     .await
 }
@@ -94,24 +95,35 @@ pub struct Model {
     max_model_len: usize,
 }
 
-/// List the one model served
+/// List the one model served, under each of its names
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses((status = 200, description = "The list", body = ModelList)))]
-pub async fn models(pipeline: State<Arc<Pipeline>>) -> Json<ModelList> {
-    Json(ModelList { object: "list", data: vec![model(pipeline).await.0] })
+pub async fn models(State(pipeline): State<Arc<Pipeline>>) -> Json<ModelList> {
+    let data = pipeline.options.names.all().iter().map(|name| describe(name, &pipeline)).collect();
+    Json(ModelList { object: "list", data })
 }
 
-/// Describe the model, under any name
+/// Describe the model
 #[utoipa::path(
     get, path = "/v1/models/{model}", tag = "OpenAI", params(("model" = String, Path)),
     responses((status = 200, description = "The model served", body = Model)),
 )]
-pub async fn model(State(pipeline): State<Arc<Pipeline>>) -> Json<Model> {
-    let model = &pipeline.model;
-    Json(Model {
-        id: model.id.clone(),
+pub async fn model(
+    State(pipeline): State<Arc<Pipeline>>,
+    name: Result<Path<String>, PathRejection>,
+) -> Response {
+    let name = name.map_or_else(|_| char::REPLACEMENT_CHARACTER.into(), |Path(name)| name);
+    match pipeline.options.names.listed(&name) {
+        Ok(name) => respond::json(describe(name, &pipeline)),
+        Err(error) => DIALECT.refuse(&error),
+    }
+}
+
+fn describe(name: &str, pipeline: &Pipeline) -> Model {
+    Model {
+        id: name.into(),
         object: "model",
-        created: model.modified.as_second(),
-        owned_by: model.id.clone(),
+        created: pipeline.model.modified.as_second(),
+        owned_by: pipeline.model.id.clone(),
         max_model_len: pipeline.max_total_tokens,
-    })
+    }
 }

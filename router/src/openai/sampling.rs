@@ -12,7 +12,7 @@ use crate::format::ResponseFormat;
 use crate::json::Strings;
 use crate::numbers::{Bias, Integer, Penalty, Probability, RepetitionPenalty, Temperature};
 use crate::options::RequestOptions;
-use crate::pipeline::{Length, Settings, at_most, count, model_name};
+use crate::pipeline::{CacheSalt, Length, Settings, at_most, count};
 
 const MAX_BIASES: usize = 4096;
 /// How vLLM, SGLang and llama.cpp ask for a format.
@@ -43,7 +43,7 @@ pub fn refuse_foreign_fields(body: &Value) -> Result<()> {
 
 #[derive(Deserialize, ToSchema)]
 pub struct SamplingFields {
-    /// Any name reaches the one model served, and is echoed.
+    /// Any name reaches the one model served, unless the server has `--strict-model-names`. It is echoed.
     model: Option<String>,
     /// The most tokens to generate. Without it, the answer may run to the end of the context.
     max_completion_tokens: Option<Integer>,
@@ -73,6 +73,10 @@ pub struct SamplingFields {
     response_format: Option<ResponseFormat>,
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
+    /// Orders the caller's own requests: lower goes first. 0 by default.
+    priority: Option<Integer>,
+    /// Only requests with the same salt share cached prompts.
+    cache_salt: Option<CacheSalt>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -83,13 +87,14 @@ struct StreamOptions {
 
 /// How the client wants its answer.
 pub struct Delivery {
-    pub model: Option<String>,
+    pub model: String,
     pub stream: bool,
     pub include_usage: bool,
 }
 
 impl SamplingFields {
     pub fn check(self, min_tokens: usize, limits: &RequestOptions) -> Result<(Settings, Delivery)> {
+        let model = limits.names.echo(self.model.as_deref())?;
         let (field, tokens) = match self.max_completion_tokens {
             Some(tokens) => ("max_completion_tokens", Some(tokens)),
             None => ("max_tokens", self.max_tokens),
@@ -123,6 +128,8 @@ impl SamplingFields {
         }
         let include_usage = self.stream_options.and_then(|options| options.include_usage).unwrap_or(false);
         let stream = self.stream.unwrap_or(false);
-        Ok((settings, Delivery { model: model_name(self.model)?, stream, include_usage }))
+        settings.streamed = stream;
+        settings.set_sharing(self.priority, self.cache_salt);
+        Ok((settings, Delivery { model, stream, include_usage }))
     }
 }

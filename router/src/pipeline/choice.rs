@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
@@ -13,7 +13,7 @@ use tengen_output::{Event, Parser, Stop, Vocabulary};
 use tengen_proto::Token;
 
 use super::update::{End, Finish, Update};
-use super::{RequestHandle, report};
+use super::{RequestHandle, TokenList, report};
 use crate::error::{Error, Kind, Result};
 
 pub(super) struct ChoiceUpdate {
@@ -31,6 +31,8 @@ pub(super) struct ChoiceStream {
     generation: Option<Generation>,
     parser: Parser,
     vocabulary: Arc<Vocabulary>,
+    /// The prompt's logprobs, which the first of its choices to be read fills in.
+    scores: Arc<OnceLock<Arc<TokenList>>>,
     withheld: VecDeque<Token>,
     generated: usize,
     called: bool,
@@ -47,6 +49,7 @@ impl ChoiceStream {
         seed: u64,
         generation: Generation,
         parser: Parser,
+        scores: &Arc<OnceLock<Arc<TokenList>>>,
     ) -> Self {
         Self {
             choice,
@@ -54,6 +57,7 @@ impl ChoiceStream {
             generation: Some(generation),
             parser,
             vocabulary: Arc::clone(handle.pipeline().vocabulary()),
+            scores: Arc::clone(scores),
             withheld: VecDeque::new(),
             generated: 0,
             called: false,
@@ -136,12 +140,19 @@ impl Stream for ChoiceStream {
     type Item = Result<ChoiceUpdate>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let has_scores = self.scores.get().is_some();
         let Some(generation) = &mut self.generation else { return Poll::Ready(None) };
+        if has_scores {
+            generation.skip_scores();
+        }
         let event = ready!(generation.poll_next_unpin(context));
         let (timings, before) = (generation.timings(), self.generated);
         let mut update = match event {
             Some(Ok(engine::Event::Token { token, finish })) => self.take_token(token, finish),
-            Some(Ok(engine::Event::Scores(scores))) => Update { scores, ..Update::default() },
+            Some(Ok(engine::Event::Scores(scores))) => {
+                self.scores.get_or_init(|| Arc::new(scores[..].into()));
+                Update { has_scores: true, ..Update::default() }
+            }
             // No token was asked for.
             None => Update { end: Some(self.end(Finish::Length, None)), ..Update::default() },
             Some(Err(failure)) => {

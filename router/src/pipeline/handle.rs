@@ -1,13 +1,17 @@
 //! The handle of one open HTTP request, from its arrival until its last token.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use serde_json::Value;
+use tengen_engine::Call;
+use tengen_lanes::Lane;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{Finish, Pipeline, Usage, report};
+use super::budget::Share;
+use super::permits::Permit;
+use super::{CacheSalt, Finish, Pipeline, Usage, report};
 use crate::error::{Error, Kind, Result};
 use crate::json;
 use crate::server::{Generated, RequestRecord};
@@ -16,6 +20,9 @@ use crate::server::{Generated, RequestRecord};
 const INLINE_BODY_BYTES: usize = 16 << 10;
 /// A body with no more JSON values than this never waits for room to be parsed in.
 const FREE_VALUES: usize = 1 << 13;
+
+/// Everybody, on a server without keys.
+const ANONYMOUS: &str = "anonymous";
 
 /// Whether a route generates, and so counts in the request metrics.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,10 +41,13 @@ struct Shared {
     record: RequestRecord,
     arrival: Instant,
     body_bytes: usize,
+    body_values: OnceLock<usize>,
+    call: OnceLock<Call>,
+    answer_memory: Share,
     outcome: Mutex<Outcome>,
     /// Held while the parsed body is around.
     parsed: Mutex<Option<OwnedSemaphorePermit>>,
-    _permit: OwnedSemaphorePermit,
+    permit: Permit,
 }
 
 #[derive(Default)]
@@ -58,7 +68,8 @@ impl RequestHandle {
         if purpose == Purpose::Generate {
             report::arrived();
         }
-        let Ok(_permit) = Arc::clone(&pipeline.permits).try_acquire_owned() else {
+        let Some(permit) = pipeline.permits.try_take(record.caller().unwrap_or_else(|| ANONYMOUS.into()))
+        else {
             if purpose == Purpose::Generate {
                 report::failed(Some(Kind::Overloaded));
             }
@@ -66,13 +77,46 @@ impl RequestHandle {
             let reason = format_args!("Model is overloaded: {open} requests are open; try again shortly");
             return Err(Error::new(Kind::Overloaded, reason));
         };
-        let (arrival, outcome, parsed) = (Instant::now(), Mutex::default(), Mutex::default());
-        let open = Shared { pipeline, purpose, record, arrival, body_bytes, outcome, parsed, _permit };
-        Ok(Self(Arc::new(open)))
+        Ok(Self(Arc::new(Shared {
+            purpose,
+            record,
+            arrival: Instant::now(),
+            body_bytes,
+            body_values: OnceLock::new(),
+            call: OnceLock::new(),
+            answer_memory: pipeline.answer_budget.share(),
+            outcome: Mutex::default(),
+            parsed: Mutex::default(),
+            permit,
+            pipeline,
+        })))
     }
 
     pub fn pipeline(&self) -> &Pipeline {
         &self.0.pipeline
+    }
+
+    pub(super) fn caller(&self) -> &str {
+        &self.0.permit.caller
+    }
+
+    /// All that one HTTP request queues is one call, with the first priority that it names.
+    pub(super) fn call(&self, priority: i64) -> Call {
+        self.0.call.get_or_init(|| Call::new(self.caller(), priority)).clone()
+    }
+
+    /// Requests share cached work only if this is the same for them.
+    pub(super) fn salt(&self, given: Option<CacheSalt>) -> [u8; 32] {
+        let salt = given.map_or([0; 32], |CacheSalt(salt)| salt);
+        match self.pipeline().options.isolate_callers {
+            true => blake3::keyed_hash(&salt, self.caller().as_bytes()).into(),
+            false => salt,
+        }
+    }
+
+    /// Takes memory for the reply from the budget, until the last clone is gone.
+    pub fn charge(&self, bytes: usize) -> Result<()> {
+        self.0.answer_memory.grow(bytes)
     }
 
     pub fn arrival(&self) -> Instant {
@@ -87,6 +131,7 @@ impl RequestHandle {
     pub async fn parse(&self, body: Bytes) -> Result<Value> {
         let text = body.clone();
         let values = self.read(move |_| json::count_values(&text)).await?;
+        self.0.body_values.get_or_init(|| values);
         if values > FREE_VALUES {
             let room = Arc::clone(&self.pipeline().parsed_values).acquire_many_owned(values as u32).await;
             *lock(&self.0.parsed) = room.ok();
@@ -113,7 +158,11 @@ impl RequestHandle {
         work: impl FnOnce(&Pipeline) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let handle = self.clone();
-        self.pipeline().workers.run(self.0.body_bytes, move || work(handle.pipeline())).await
+        self.lane().run(self.caller(), move || work(handle.pipeline())).await?
+    }
+
+    pub(super) fn lane(&self) -> &Lane {
+        self.pipeline().workers.for_body(self.0.body_bytes, self.0.body_values.get().copied().unwrap_or(0))
     }
 
     pub fn responded(&self) {
@@ -131,6 +180,7 @@ impl RequestHandle {
         if finish.is_some() {
             report::finished(&usage, self.elapsed());
         }
+        report::used(&self.0.permit.caller, &usage);
         self.0.record.generated(Generated {
             prompt_tokens: usage.prompt_tokens,
             cached_tokens: usage.cached_tokens,

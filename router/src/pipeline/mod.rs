@@ -1,16 +1,23 @@
 //! The one way from a request to its tokens and back. It does not know which dialect asked.
 
+mod answer;
+mod budget;
 mod choice;
+mod footprint;
+mod grammar;
 mod handle;
 mod model;
+mod permits;
 mod preprocess;
 mod report;
 mod request;
 mod run;
 mod submit;
+mod token_list;
 mod update;
 mod workers;
 
+use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
@@ -20,16 +27,20 @@ use tengen_output::{Planner, Vocabulary};
 use tengen_prompt::{Prompter, Renderer};
 use tokio::sync::Semaphore;
 
+pub use self::answer::Answer;
+use self::budget::Budget;
 pub use self::handle::{Purpose, RequestHandle};
 use self::model::Model;
+use self::permits::Permits;
 pub use self::preprocess::compose;
 pub use self::request::{
-    Chat, Input, Length, MAX_SCHEMA_BYTES, Raw, Request, Settings, at_most, count, model_name,
+    CacheSalt, Chat, Input, Length, MAX_SCHEMA_BYTES, Raw, Request, Settings, at_most, count,
 };
 pub use self::run::Run;
-pub use self::update::{Answer, End, Finish, Update, Usage};
+pub use self::token_list::{TokenList, TokenView};
+pub use self::update::{End, Finish, Update, Usage};
 use self::workers::Workers;
-pub use self::workers::off_thread;
+
 use crate::RouterArgs;
 use crate::options::RequestOptions;
 
@@ -47,7 +58,9 @@ pub struct Pipeline {
     images: Option<Images>,
     /// Ids from this one up are not tokens.
     vocabulary_size: u32,
-    permits: Arc<Semaphore>,
+    permits: Arc<Permits>,
+    answer_budget: Arc<Budget>,
+    grammar_budget: Arc<Budget>,
     /// One permit for each JSON value that large bodies may hold together.
     parsed_values: Arc<Semaphore>,
     workers: Workers,
@@ -55,11 +68,16 @@ pub struct Pipeline {
 
 impl Pipeline {
     /// Loads the tokenizer and the template while the shards load their weights, then joins them.
-    pub async fn load(args: RouterArgs) -> anyhow::Result<Self> {
+    pub async fn load(args: RouterArgs, trials: Option<fn() -> Command>) -> anyhow::Result<Self> {
         let files = args.clone();
         let (model, images, prompter, planner) =
             tokio::task::spawn_blocking(move || read_files(&files)).await??;
-        let options = args.options.requests;
+        let planner = match trials {
+            Some(command) => planner.with_trials(command),
+            None => planner,
+        };
+        let mut options = args.options.requests;
+        options.names.settle(&model.id);
         let tokenizer_vocab_size = planner.vocabulary().size();
         let config = tengen_engine::Config {
             options: args.options.engine,
@@ -70,7 +88,7 @@ impl Pipeline {
         let engine = Engine::connect(args.shard_sockets, config).await?;
         let (max_input_tokens, max_total_tokens) = token_limits(&options, &engine)?;
         report::describe();
-        let permits = options.max_concurrent_requests.get().min(Semaphore::MAX_PERMITS);
+
         let compute_type = std::env::var("COMPUTE_TYPE");
         Ok(Self {
             model,
@@ -81,7 +99,9 @@ impl Pipeline {
             planner,
             images,
             vocabulary_size: tokenizer_vocab_size.min(engine.info().vocab_size),
-            permits: Arc::new(Semaphore::new(permits)),
+            permits: Permits::new(options.max_concurrent_requests.get()),
+            answer_budget: Budget::for_answers(options.max_answer_memory.get() as usize),
+            grammar_budget: Budget::for_grammars(),
             parsed_values: Arc::new(Semaphore::new(2 * crate::json::MAX_VALUES)),
             workers: Workers::new(options.validation_workers.get()),
             options,

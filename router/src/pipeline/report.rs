@@ -1,5 +1,6 @@
 //! The metrics of requests, under TGI's names where it has them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use metrics::{Histogram, counter, describe_counter, describe_histogram, histogram};
@@ -12,6 +13,9 @@ pub fn describe() {
     for (name, help) in [
         ("tgi_request_count", "Generation requests received"),
         ("tgi_request_success", "Generation requests answered in full"),
+        ("tengen_grammar_compiles_total", "Grammars compiled or refused"),
+        ("tengen_grammar_cache_hits_total", "Grammars found in the cache"),
+        ("tengen_log_lines_dropped_total", "Lines of the router's log that its reader was too slow for"),
     ] {
         describe_counter!(name, help);
         counter!(name).increment(0);
@@ -57,6 +61,20 @@ pub fn finished(usage: &Usage, total: Duration) {
     histogram!("tgi_request_inference_duration").record(usage.inference());
     histogram!("tgi_request_mean_time_per_token_duration").record(usage.time_per_token());
     histogram!("tgi_request_generated_tokens").record(usage.generated_tokens as f64);
+}
+
+pub fn used(caller: &Arc<str>, usage: &Usage) {
+    for (name, help, tokens) in [
+        ("tengen_caller_prompt_tokens_total", "Prompt tokens of ended requests", usage.prompt_tokens),
+        ("tengen_caller_cached_tokens_total", "Those of them that were in the cache", usage.cached_tokens),
+        (
+            "tengen_caller_generated_tokens_total",
+            "Generated tokens of ended requests",
+            usage.generated_tokens,
+        ),
+    ] {
+        counter!(description: help, name, "caller" => Arc::clone(caller)).increment(tokens as u64);
+    }
 }
 
 pub fn succeeded() {

@@ -2,9 +2,11 @@
 
 use std::fmt::Display;
 
+use serde::Deserialize;
 use tengen_output::Format;
 use tengen_prompt::{Content, Conversation, ToolSettings};
 use tengen_proto::{Logprobs, Sampling};
+use utoipa::ToSchema;
 
 use crate::error::{Error, Kind, Result};
 use crate::numbers::{Integer, Probability, Temperature};
@@ -15,7 +17,7 @@ pub const MAX_TOOLS: usize = 512;
 /// For a schema in a string, and for all tools together.
 pub const MAX_SCHEMA_BYTES: usize = 1 << 20;
 const MAX_STOP_BYTES: usize = 1024;
-const MAX_NAME_BYTES: usize = 1024;
+const MAX_SALT_BYTES: usize = 1024;
 /// A prompt need leave no more room than this, however long an answer is asked for.
 const MOST_RESERVED_TOKENS: usize = 1024;
 /// Below this, logits overflow when divided, and sampling is greedy in all but name.
@@ -109,6 +111,12 @@ pub struct Settings {
     pub score_prompt: bool,
     /// What the answer must look like, with the field that says so.
     pub format: Option<(&'static str, Format)>,
+    /// Among the calls of one caller, lower goes first.
+    pub priority: i64,
+    pub cache_salt: Option<CacheSalt>,
+    pub streamed: bool,
+    /// Text of the request that its reply repeats.
+    pub echoed_bytes: usize,
 }
 
 impl Settings {
@@ -125,6 +133,14 @@ impl Settings {
         self.sampling.temperature = if greedy { 0.0 } else { temperature };
         self.sampling.top_p = mass(top_p);
         self.sampling.typical_p = mass(typical_p);
+    }
+
+    /// Each that is given replaces what was set before.
+    pub fn set_sharing(&mut self, priority: Option<Integer>, cache_salt: Option<CacheSalt>) {
+        self.priority = priority.map_or(self.priority, |Integer(priority)| {
+            priority.clamp(i64::MIN.into(), i64::MAX.into()) as i64
+        });
+        self.cache_salt = cache_salt.or(self.cache_salt);
     }
 
     pub fn is_greedy(&self) -> bool {
@@ -157,10 +173,21 @@ impl Settings {
     }
 }
 
-/// Any name will do, but every chunk of the answer repeats it.
-pub fn model_name(name: Option<String>) -> Result<Option<String>> {
-    at_most("model", name.as_ref().map_or(0, String::len), MAX_NAME_BYTES, "bytes")?;
-    Ok(name.filter(|name| !name.is_empty()))
+// The hash of a client's salt. A doc comment would show in the API document, on every such field.
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(try_from = "String")]
+#[schema(value_type = String)]
+pub struct CacheSalt(pub(super) [u8; 32]);
+
+impl TryFrom<String> for CacheSalt {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.len() {
+            1..=MAX_SALT_BYTES => Ok(Self(blake3::derive_key("tengen cache_salt", text.as_bytes()))),
+            bytes => Err(format!("must be 1 to {MAX_SALT_BYTES} bytes long, got {bytes}")),
+        }
+    }
 }
 
 /// Checks a field that counts something.

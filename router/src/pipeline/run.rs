@@ -1,14 +1,16 @@
 //! The one stream of updates that a queued request produces, whatever its dialect.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use futures_util::StreamExt;
 use futures_util::stream::SelectAll;
 use tengen_output::Vocabulary;
 
-use super::RequestHandle;
+use super::answer::{Answer, Collector};
 use super::choice::ChoiceStream;
-use super::update::{Answer, Finish, Update, Usage};
+use super::footprint::Footprint;
+use super::update::{Finish, Update, Usage};
+use super::{RequestHandle, TokenList};
 use crate::error::{Error, Kind, Result};
 
 /// A prompt as it was queued.
@@ -20,6 +22,15 @@ pub struct Queued {
     pub dropped: usize,
     /// Texts and calls that the template left out.
     pub omitted: usize,
+    pub(super) footprint: Footprint,
+    pub(super) scores: Arc<OnceLock<Arc<TokenList>>>,
+}
+
+impl Queued {
+    /// The logprobs of all its tokens but the first, if they were asked for and a choice has had an update.
+    pub fn scores(&self) -> Arc<TokenList> {
+        self.scores.get().cloned().unwrap_or_default()
+    }
 }
 
 /// A request in the engine. Dropping it cancels what is left.
@@ -88,12 +99,17 @@ impl Run {
 
     /// Waits for every choice, and gives them in order.
     pub async fn collect(&mut self) -> Result<Vec<Answer>> {
-        let mut choices: Vec<Vec<Update>> = (0..self.choices).map(|_| Vec::new()).collect();
+        let mut choices: Vec<_> = (0..self.choices).map(|_| Collector::default()).collect();
+        let mut room: usize = self.prompts.iter().map(|prompt| prompt.footprint.collected_bytes).sum();
         while let Some(update) = self.next().await.transpose()? {
-            choices[update.choice].push(update);
+            let expected = self.prompts[update.choice / self.choices_per_prompt()].footprint.tokens;
+            let bytes = choices[update.choice].add(update, expected);
+            self.handle
+                .charge(bytes.saturating_sub(room))
+                .inspect_err(|error| self.handle.failed(error.kind))?;
+            room = room.saturating_sub(bytes);
         }
-        let answer = |updates: Vec<Update>| Some(Answer { end: updates.last()?.end.clone()?, updates });
-        let answers: Option<_> = choices.into_iter().map(answer).collect();
+        let answers: Option<_> = choices.into_iter().map(Collector::finish).collect();
         answers.ok_or_else(|| Error::new(Kind::Internal, "a choice ended without a reason"))
     }
 }

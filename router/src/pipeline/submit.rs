@@ -1,11 +1,16 @@
 //! Makes a request's prompts into jobs, and queues them. Whatever can be refused is refused here or before.
 
-use tengen_engine::{Choice, Constraint, Image, Job, Rejection};
-use tengen_output::{Matcher, Parser, ReplySettings};
-use tengen_prompt::Prompt;
+use std::sync::Arc;
+
+use tengen_engine::{Call, Choice, Image, Job, Rejection};
+use tengen_output::{Parser, ReplyPlan};
+use tengen_prompt::{ChatPlan, Prompt};
 use tengen_proto::Sampling;
+use tokio::time::timeout;
 
 use super::choice::ChoiceStream;
+use super::footprint::Footprint;
+use super::grammar::{GrammarMemory, Replies};
 use super::preprocess::Preprocessed;
 use super::run::Queued;
 use super::{Pipeline, Request, RequestHandle, Run, Settings, at_most, report};
@@ -13,39 +18,78 @@ use crate::error::{Error, Kind, Result};
 
 /// Over all prompts of a request, unless `--max-choices` is higher.
 const MAX_ANSWERS: usize = 1024;
-/// Each of a prompt's answers repeats its logprobs, so a small request could ask for gigabytes.
+/// Each of a prompt's answers repeats its logprobs, so a small request could ask for a reply of gigabytes.
 const MAX_PROMPT_LOGPROBS: usize = 1 << 22;
 
-struct Prepared {
+/// A prompt that fits, as a job with no choices yet.
+struct Fitted {
     job: Job,
-    parsers: Vec<Parser>,
-    prompt: Queued,
+    chat: Option<ChatPlan>,
+    queued: Queued,
 }
 
 impl RequestHandle {
     pub async fn start(&self, Request { inputs, settings }: Request) -> Result<Run> {
-        let most = MAX_ANSWERS.max(self.pipeline().options.max_choices.get());
+        let pipeline = self.pipeline();
+        let most = MAX_ANSWERS.max(pipeline.options.max_choices.get());
         at_most("n", inputs.len().saturating_mul(settings.choices), most, "answers over all prompts")?;
-        let inputs = self.preprocess(inputs).await?;
-        let prepare_all = move |pipeline: &Pipeline| {
-            pipeline
-                .check_ids("logit_bias", settings.sampling.logit_bias.iter().map(|bias| bias.token_id))?;
-            inputs.into_iter().map(|input| prepare(input, &settings, pipeline)).collect()
-        };
-        let prepared: Vec<Prepared> = self.work(prepare_all).await?;
-        self.prepared();
-        let scores = prepared.iter().flat_map(|Prepared { job, .. }| {
-            let choices = job.choices.iter().filter(|_| job.score_prompt);
-            choices.map(|choice| job.prompt.len() * (1 + choice.sampling.top_logprobs as usize))
-        });
-        at_most("logprobs", scores.sum(), MAX_PROMPT_LOGPROBS, "prompt logprobs over all answers")?;
-        let validation = self.elapsed();
+        pipeline.check_ids("logit_bias", settings.sampling.logit_bias.iter().map(|bias| bias.token_id))?;
 
+        let (mut settings, mut fitted) = (settings, Vec::new());
+        // Each prompt queues anew, so that a call with many holds a lane no longer than a call with one.
+        for input in self.preprocess(inputs).await? {
+            let prompt;
+            (prompt, settings) =
+                self.work(move |pipeline| Ok((fit(input, &settings, pipeline)?, settings))).await?;
+            fitted.push(prompt);
+        }
+        self.prepared();
+        self.charge_answers(&fitted, &settings)?;
+
+        let salt = self.salt(settings.cache_salt);
+        let plans = self.plan_replies(&mut fitted, &mut settings, salt).await?;
+        let call = self.call(settings.priority).with_cache_salt(salt);
+        let add_choices = move |pipeline: &Pipeline| {
+            let memory = GrammarMemory::reserve(&plans, settings.choices, pipeline)?;
+            let add =
+                |(prompt, plan): (&mut Fitted, _)| add_choices(&mut prompt.job, plan, &settings, &memory);
+            Ok((fitted.iter_mut().zip(&plans).map(add).collect(), fitted))
+        };
+        let (parsers, fitted) = self.work(add_choices).await?;
+        let run = self.queue(&call, fitted, parsers)?;
+        self.await_first_step(&call).await?;
+        Ok(run)
+    }
+
+    fn charge_answers(&self, prompts: &[Fitted], settings: &Settings) -> Result<()> {
+        if settings.score_prompt {
+            let tokens: usize = prompts.iter().map(|prompt| prompt.job.prompt.len()).sum();
+            let scores = tokens * settings.choices * (1 + settings.sampling.top_logprobs as usize);
+            at_most("logprobs", scores, MAX_PROMPT_LOGPROBS, "prompt logprobs over all answers")?;
+        }
+        let bytes = prompts.iter().map(|prompt| prompt.queued.footprint.total_bytes);
+        self.charge(bytes.fold(settings.echoed_bytes, usize::saturating_add))
+    }
+
+    /// A chat is the only prompt of its request.
+    async fn plan_replies(
+        &self,
+        fitted: &mut [Fitted],
+        settings: &mut Settings,
+        salt: [u8; 32],
+    ) -> Result<Vec<ReplyPlan>> {
+        let chat = fitted.first_mut().and_then(|prompt| prompt.chat.take());
+        let prompts = fitted.iter().map(|prompt| prompt.job.prompt.clone()).collect();
+        self.plan(Replies::new(prompts, chat, settings), salt).await
+    }
+
+    fn queue(&self, call: &Call, fitted: Vec<Fitted>, parsers: Vec<Vec<Parser>>) -> Result<Run> {
+        let validation = self.elapsed();
         let (mut prompts, mut streams) = (Vec::new(), Vec::new());
-        for Prepared { job, parsers, prompt } in prepared {
+        for (Fitted { job, queued, .. }, parsers) in fitted.into_iter().zip(parsers) {
             let seeds: Vec<_> = job.choices.iter().map(|choice| choice.sampling.seed).collect();
             let max_tokens = job.max_tokens;
-            let generations = self.pipeline().engine.submit(job).map_err(|rejection| {
+            let generations = self.pipeline().engine.submit_for(call, job).map_err(|rejection| {
                 let kind = match rejection {
                     Rejection::Invalid(_) => Kind::Invalid,
                     Rejection::Overloaded => Kind::Overloaded,
@@ -54,87 +98,86 @@ impl RequestHandle {
                 Error::new(kind, rejection)
             })?;
             for ((generation, parser), seed) in generations.into_iter().zip(parsers).zip(seeds) {
-                streams.push(ChoiceStream::new(self, streams.len(), seed, generation, parser));
+                streams.push(ChoiceStream::new(
+                    self,
+                    streams.len(),
+                    seed,
+                    generation,
+                    parser,
+                    &queued.scores,
+                ));
             }
-            report::queued(prompt.tokens.len(), max_tokens);
-            prompts.push(prompt);
+            report::queued(queued.tokens.len(), max_tokens);
+            prompts.push(queued);
         }
         let mut run = Run::new(self.clone(), prompts, streams);
         run.usage.validation = validation;
         Ok(run)
     }
+
+    /// With `--queue-timeout`, a stream's headers wait too, so that it can still get a 429.
+    async fn await_first_step(&self, call: &Call) -> Result<()> {
+        let Pipeline { options, engine, .. } = self.pipeline();
+        let Some(limit) = options.queue_timeout else { return Ok(()) };
+        tokio::select! {
+            // The run reports the failure.
+            _ = engine.failed() => Ok(()),
+            started = timeout(limit, call.started()) => started.map_err(|_| {
+                let seconds = limit.as_secs_f64();
+                self.failed(Kind::Overloaded);
+                let reason = format!("Model is overloaded: no step came within {seconds} s (--queue-timeout)");
+                Error::new(Kind::Overloaded, reason)
+            }),
+        }
+    }
 }
 
-fn prepare(mut input: Preprocessed, settings: &Settings, pipeline: &Pipeline) -> Result<Prepared> {
-    let prompt = input.fit(settings, pipeline)?;
-    if prompt.tokens.is_empty() {
+fn fit(input: Preprocessed, settings: &Settings, pipeline: &Pipeline) -> Result<Fitted> {
+    let Prompt { text, tokens, images, dropped, omitted, .. } = input.fit(settings, pipeline)?;
+    if tokens.is_empty() {
         return Err(Error::invalid(input.field(), "cannot be empty"));
     }
-    let max_tokens = settings.length.after(prompt.tokens.len(), pipeline.max_total_tokens)?;
-
-    let format_field = settings.format.as_ref().map_or("tool_choice", |(field, _)| field);
-    let reply = ReplySettings {
-        prompt: &prompt.tokens,
-        chat: input.plan.take(),
-        stops: settings.stops.clone(),
-        keep_stop: settings.keep_stop,
-        format: settings.format.as_ref().map(|(_, format)| format.clone()),
-    };
-    let plan = pipeline.planner.plan(reply).map_err(|error| match error {
-        tengen_output::Error::Format(reason) => Error::invalid(format_field, reason),
-        error => error.into(),
-    })?;
-
-    // Below 2^53, so that a JavaScript client can send it back.
-    let seed = settings.seed.unwrap_or_else(|| rand::random::<u64>() >> 12);
-    let choice = |index: usize| Choice {
-        sampling: Sampling { seed: choice_seed(seed, index), ..settings.sampling.clone() },
-        constraint: plan.matcher().map(|matcher| Box::new(Grammar(matcher)) as _),
-    };
-    let choices: Vec<_> = (0..settings.choices).map(choice).collect();
-    let constrained = choices.iter().any(|choice| choice.constraint.is_some());
-    if constrained && pipeline.options.disable_grammar_support {
-        let reason = "needs a grammar, and the server has --disable-grammar-support";
-        return Err(Error::invalid(format_field, reason));
-    }
-    // A grammar that is complete allows nothing but the end.
-    let endless = settings.ignore_eos && !constrained;
-
+    let max_tokens = settings.length.after(tokens.len(), pipeline.max_total_tokens)?;
     let image = |slot: tengen_prompt::ImageSlot| {
         let prepared = &input.images[slot.image];
         Image { hash: prepared.hash, chunk: prepared.chunk.clone(), spans: slot.positions }
     };
     let job = Job {
-        prompt: prompt.tokens.clone(),
-        images: prompt.images.into_iter().map(image).collect(),
-        choices,
+        prompt: tokens.clone(),
+        images: images.into_iter().map(image).collect(),
+        choices: Vec::new(),
         max_tokens,
-        eos_ids: if endless { Vec::new() } else { pipeline.model.eos_ids.clone() },
+        eos_ids: pipeline.model.eos_ids.clone(),
         score_prompt: settings.score_prompt,
     };
-    let parsers = (0..settings.choices).map(|_| plan.parser()).collect();
-    let Prompt { text, tokens, dropped, omitted, .. } = prompt;
-    Ok(Prepared {
-        job,
-        parsers,
-        prompt: Queued { tokens, characters: text.chars().count(), dropped, omitted },
-    })
+    let (footprint, characters) = (Footprint::new(tokens.len(), max_tokens, settings), text.chars().count());
+    let queued = Queued { tokens, characters, dropped, omitted, footprint, scores: Arc::default() };
+    Ok(Fitted { job, chat: input.plan, queued })
+}
+
+/// Returns a parser for each choice.
+fn add_choices(
+    job: &mut Job,
+    plan: &ReplyPlan,
+    settings: &Settings,
+    memory: &Arc<GrammarMemory>,
+) -> Vec<Parser> {
+    // Below 2^53, so that a JavaScript client can send it back.
+    let seed = settings.seed.unwrap_or_else(|| rand::random::<u64>() >> 12);
+    let choice = |index: usize| Choice {
+        sampling: Sampling { seed: choice_seed(seed, index), ..settings.sampling.clone() },
+        constraint: plan.matcher().map(|matcher| memory.constrain(matcher)),
+    };
+    job.choices = (0..settings.choices).map(choice).collect();
+    // A grammar that is complete allows nothing but the end.
+    if settings.ignore_eos && job.choices.iter().all(|choice| choice.constraint.is_none()) {
+        job.eos_ids.clear();
+    }
+    (0..settings.choices).map(|_| plan.parser()).collect()
 }
 
 /// The first choice has the request's seed. The others are far from it, so that the choices of
 /// seeds 1 and 2 share no answer.
 fn choice_seed(seed: u64, index: usize) -> u64 {
     seed.wrapping_add(index as u64 * 0x9E_3779_B97F)
-}
-
-struct Grammar(Matcher);
-
-impl Constraint for Grammar {
-    fn mask(&mut self) -> Result<Vec<u8>, String> {
-        self.0.mask()
-    }
-
-    fn accept(&mut self, token: u32) -> Result<(), String> {
-        self.0.accept(token)
-    }
 }

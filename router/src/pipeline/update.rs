@@ -1,8 +1,8 @@
-//! What a request produces: updates, the answers that they add up to, and their cost.
+//! What a request produces: updates, and their cost.
 
 use std::time::Duration;
 
-use tengen_output::{Event, Reply};
+use tengen_output::Event;
 use tengen_proto::Token;
 
 /// What one step added to one choice.
@@ -10,8 +10,8 @@ use tengen_proto::Token;
 pub struct Update {
     /// Counts through the choices of each prompt in turn.
     pub choice: usize,
-    /// The logprobs of all prompt tokens but the first, if they were asked for.
-    pub scores: Vec<Token>,
+    /// Whether it says only that the prompt's logprobs are known.
+    pub has_scores: bool,
     /// New tokens. One that may belong to a stop string comes once that is settled, or never.
     pub tokens: Vec<Token>,
     pub events: Vec<Event>,
@@ -66,36 +66,5 @@ impl Usage {
 
     pub fn time_per_token(&self) -> Duration {
         self.inference().div_f64(self.generated_tokens.max(1) as f64)
-    }
-}
-
-/// One choice, collected.
-pub struct Answer {
-    pub updates: Vec<Update>,
-    pub end: End,
-}
-
-impl Answer {
-    pub fn reply(&self) -> Reply {
-        let mut reply = Reply::default();
-        self.updates.iter().flat_map(|update| &update.events).for_each(|event| reply.add(event.clone()));
-        reply
-    }
-
-    pub fn tokens(&self) -> impl Iterator<Item = &Token> {
-        self.updates.iter().flat_map(|update| &update.tokens)
-    }
-
-    /// Keeps the `count` answers with the highest mean logprob first, and gives back the rest.
-    pub fn keep_best(answers: &mut Vec<Self>, count: usize) -> Vec<Self> {
-        if answers.len() > count {
-            answers.sort_by(|a, b| b.mean_logprob().total_cmp(&a.mean_logprob()));
-        }
-        answers.split_off(count.min(answers.len()))
-    }
-
-    fn mean_logprob(&self) -> f64 {
-        let logprobs = || self.tokens().chain(&self.end.eos).map(|token| f64::from(token.logprob));
-        logprobs().sum::<f64>() / logprobs().count().max(1) as f64
     }
 }

@@ -1,38 +1,29 @@
-//! Runs a request's CPU work off the async threads, a bounded number of jobs at a time.
+//! The lanes for a request's CPU work. Requests wait only for those of about their own cost.
 
-use std::sync::Arc;
+use tengen_lanes::{Lane, Priority};
 
-use tokio::sync::Semaphore;
-
-use crate::error::{Error, Result};
-
-/// Bodies above this take turns among themselves, so that a chat never waits behind them.
-const LARGE_BODY_BYTES: usize = 128 << 10;
+/// What a JSON value counts for beside the body's bytes. Some templates take quadratic time in the messages.
+const VALUE_WEIGHT: usize = 64;
+const SIZES: [(usize, Priority); 3] =
+    [(32 << 10, Priority::Normal), (512 << 10, Priority::Normal), (usize::MAX, Priority::Background)];
 
 pub struct Workers {
-    small: Arc<Semaphore>,
-    large: Arc<Semaphore>,
+    by_size: [Lane; SIZES.len()],
+    pub quick_grammars: Lane,
+    /// One at a time, since each may take a few hundred megabytes.
+    pub slow_grammars: Lane,
 }
 
 impl Workers {
     pub fn new(count: usize) -> Self {
-        let permits = || Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)));
-        Self { small: permits(), large: permits() }
+        Self {
+            by_size: SIZES.map(|(_, priority)| Lane::new(count, priority)),
+            quick_grammars: Lane::new(count, Priority::Normal),
+            slow_grammars: Lane::new(1, Priority::Background),
+        }
     }
 
-    pub async fn run<T: Send + 'static>(
-        &self,
-        body_bytes: usize,
-        work: impl FnOnce() -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let permits = if body_bytes > LARGE_BODY_BYTES { &self.large } else { &self.small };
-        let permit = Arc::clone(permits).acquire_owned().await;
-        // The work keeps the permit, since it runs on even if the client hangs up.
-        off_thread(move || (work(), permit).0).await
+    pub fn for_body(&self, bytes: usize, values: usize) -> &Lane {
+        &self.by_size[SIZES.partition_point(|&(most, _)| most < bytes + values * VALUE_WEIGHT)]
     }
-}
-
-/// A panic in `work` fails its own request and no other.
-pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| Err(Error::bug()))
 }

@@ -39,12 +39,7 @@ pub struct Share<'a> {
 
 impl Bodies {
     pub fn new(options: &ServerOptions) -> Self {
-        // Left alone, glibc raises this to 32 MiB, and keeps a burst's memory long after it.
-        #[cfg(all(target_os = "linux", target_env = "gnu"))]
-        // SAFETY: it only sets a threshold, under the allocator's own lock.
-        unsafe {
-            libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
-        }
+        crate::memory::map_large_blocks();
         let limit = options.payload_limit.get();
         let pool =
             Semaphore::new(limit.saturating_mul(POOL_BODIES).clamp(*POOL_BYTES.start(), *POOL_BYTES.end()));
@@ -73,6 +68,10 @@ impl Bodies {
             let arrived = Instant::now();
             self.grow(&mut share, size + (values * VALUE_BYTES).min(self.limit)).await?;
             bytes.extend_from_slice(&chunk);
+            if size > FREE_BYTES {
+                // Other connections have tokens to send.
+                tokio::task::yield_now().await;
+            }
 
             // Each chunk extends the deadline, and waiting for memory is not the client's fault.
             let extension = Duration::from_secs_f64(chunk.len() as f64 / MIN_BYTES_PER_SECOND);

@@ -20,6 +20,7 @@ use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
 use super::ServerOptions;
+use super::socket::Socket;
 
 /// Connections over the limit that are still read, so that probes pass and others learn why not.
 const SPARE_CONNECTIONS: usize = 512;
@@ -96,7 +97,8 @@ impl Connections {
     async fn serve(self, stream: TcpStream, _permit: OwnedSemaphorePermit, over_limit: Option<OverLimit>) {
         // A token should leave at once. This only fails if the client has already gone.
         let _ = stream.set_nodelay(true);
-        let mut stream = Box::pin(TimeoutStream::new(stream));
+        let socket = Socket(Arc::new(stream));
+        let mut stream = Box::pin(TimeoutStream::new(socket.clone()));
         stream.as_mut().set_write_timeout_pinned(Some(self.client_timeout));
         let service = service_fn(|mut request: Request<Incoming>| {
             if let Some(mark) = over_limit {
@@ -113,12 +115,19 @@ impl Connections {
                 .keep_alive(over_limit.is_none())
                 .serve_connection(TokioIo::new(stream), service)
         );
-        let ended = tokio::select! {
-            ended = connection.as_mut() => ended,
-            () = self.closing.cancelled() => {
-                connection.as_mut().graceful_shutdown();
-                connection.await
+        let served = async {
+            tokio::select! {
+                ended = connection.as_mut() => ended,
+                () = self.closing.cancelled() => {
+                    connection.as_mut().graceful_shutdown();
+                    connection.await
+                }
             }
+        };
+        let ended = tokio::select! {
+            biased;
+            ended = served => ended,
+            () = socket.hung_up() => Ok(()),
         };
         if let Err(error) = ended {
             tracing::debug!("A connection ended early: {error}");

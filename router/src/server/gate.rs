@@ -23,7 +23,7 @@ use super::access::Access;
 use super::body::{self, Bodies};
 use super::connections::OverLimit;
 use super::metrics::Metrics;
-use super::record::OpenRequest;
+use super::record::{OpenRequest, RequestRecord};
 use super::traces::Traces;
 use super::{Application, ServerOptions};
 use crate::dialect::Dialects;
@@ -57,7 +57,7 @@ pub struct Gate {
 }
 
 impl Gate {
-    pub fn new(options: &ServerOptions, dialects: Dialects) -> anyhow::Result<Arc<Self>> {
+    pub fn new(options: &ServerOptions, dialects: Dialects, on_loopback: bool) -> anyhow::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             phase: watch::Sender::new(Phase::Loading),
             requests: TaskTracker::new(),
@@ -66,7 +66,7 @@ impl Gate {
             engine: OnceLock::new(),
             client_timeout: options.client_timeout,
             dialects,
-            access: Access::new(options)?,
+            access: Access::new(options, on_loopback)?,
             bodies: Bodies::new(options),
             admission: Semaphore::new(REQUESTS_PER_TURN),
         }))
@@ -139,7 +139,11 @@ impl Gate {
             let reason = format!("{limit} connections are open (--max-connections)");
             return Err(Error::new(Kind::Overloaded, reason));
         }
-        self.access.check(&head.method, &head.headers, &(self.dialects.of_path)(head.uri.path()).key)?;
+        let caller =
+            self.access.check(&head.method, &head.headers, &(self.dialects.of_path)(head.uri.path()).key)?;
+        if let Some((record, caller)) = head.extensions.get::<RequestRecord>().zip(caller) {
+            record.set_caller(caller);
+        }
         self.bodies.check_size(usize::try_from(announced_bytes).unwrap_or(usize::MAX))?;
 
         let mut phase = self.phase.subscribe();

@@ -4,10 +4,13 @@ mod access;
 mod body;
 mod connections;
 mod gate;
+mod key_file;
+mod keys;
 mod listen;
 mod metrics;
 mod options;
 mod record;
+mod socket;
 mod traces;
 
 use std::io;
@@ -24,6 +27,7 @@ use self::connections::Connections;
 use self::gate::{Gate, Phase};
 pub use self::listen::listen;
 pub use self::options::ServerOptions;
+pub(crate) use self::options::positive_seconds;
 pub use self::record::{Generated, RequestRecord};
 use crate::dialect::Dialects;
 pub use crate::serve;
@@ -43,6 +47,11 @@ pub struct Application {
     pub max_total_tokens: usize,
 }
 
+/// Fails if the server could not start with these keys.
+pub fn check_keys(options: &ServerOptions) -> anyhow::Result<()> {
+    options.api_key.iter().try_for_each(|keys| keys::Keys::load(keys).map(drop))
+}
+
 /// Answers probes while `start` loads the model, then serves it until a signal or a failure.
 pub(crate) async fn serve_dialects(
     options: &ServerOptions,
@@ -51,9 +60,12 @@ pub(crate) async fn serve_dialects(
 ) -> anyhow::Result<()> {
     let started = Instant::now();
     let mut signals = Signals::new()?;
-    let gate = Gate::new(options, dialects)?;
-    let connections = Connections::new(options, gate.routes());
     let listeners = listen(options)?;
+    let on_loopback = listeners
+        .iter()
+        .all(|listener| listener.local_addr().is_ok_and(|address| address.ip().is_loopback()));
+    let gate = Gate::new(options, dialects, on_loopback)?;
+    let connections = Connections::new(options, gate.routes());
     let url = listen::local_url(listeners[0].local_addr()?);
     for listener in listeners {
         tracing::info!("Listening on http://{}", listener.local_addr()?);

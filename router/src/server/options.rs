@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::fmt;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use axum::http::HeaderValue;
@@ -19,10 +20,8 @@ pub struct ServerOptions {
     #[arg(long, short, env, default_value_t = 3000)]
     pub port: u16,
 
-    /// Bearer token for every route but the probes and /metrics
-    #[arg(long, env, value_name = "KEY", hide_env_values = true, allow_hyphen_values = true)]
-    #[arg(value_parser = ApiKey::parse)]
-    pub api_key: Option<ApiKey>,
+    #[command(flatten)]
+    pub api_key: Option<KeyOptions>,
 
     /// Web origin that may call the server, or `*`; repeatable
     #[arg(long, env, value_name = "ORIGIN", value_delimiter = ',', value_parser = origin)]
@@ -58,6 +57,19 @@ pub struct ServerOptions {
     pub otlp_service_name: String,
 }
 
+/// Where the keys come from. With neither flag, requests need none.
+#[derive(clap::Args, Clone, Debug)]
+pub struct KeyOptions {
+    /// Bearer token for every route but the probes and /metrics; repeatable, and each is a caller
+    #[arg(long, env, value_name = "KEY", hide_env_values = true, allow_hyphen_values = true)]
+    #[arg(value_parser = ApiKey::parse)]
+    pub(super) api_key: Vec<ApiKey>,
+
+    /// File of `name:key` lines, which is read again when it changes
+    #[arg(long, env, value_name = "PATH")]
+    pub(super) api_keys_file: Option<PathBuf>,
+}
+
 /// A secret that `Debug` does not show.
 #[derive(Clone)]
 pub struct ApiKey(pub(super) String);
@@ -87,6 +99,6 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("expected a number of seconds")
 }
 
-fn positive_seconds(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn positive_seconds(text: &str) -> Result<Duration, &'static str> {
     seconds(text).ok().filter(|time| !time.is_zero()).ok_or("expected a positive number of seconds")
 }

@@ -1,13 +1,13 @@
 //! Gives each request an id, and one log line and one span when its response has ended.
 
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
-use axum::http::{HeaderName, HeaderValue, Method};
+use axum::http::{HeaderName, HeaderValue};
 use axum::response::Response;
 use hyper::body::{Frame, SizeHint};
 use opentelemetry::KeyValue;
@@ -19,6 +19,7 @@ use super::traces::Traces;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_LOGGED_CHARS: usize = 128;
+const MAX_METHOD_CHARS: usize = 32;
 /// The status that nginx made customary for a client that left before any response.
 const CLIENT_LEFT: u16 = 499;
 
@@ -35,10 +36,20 @@ pub struct Generated {
 #[derive(Clone, Default)]
 pub struct RequestRecord {
     id: Arc<str>,
+    caller: Arc<OnceLock<Arc<str>>>,
     generated: Arc<Mutex<Option<Generated>>>,
 }
 
 impl RequestRecord {
+    /// The name of the request's API key.
+    pub(crate) fn caller(&self) -> Option<Arc<str>> {
+        self.caller.get().cloned()
+    }
+
+    pub(super) fn set_caller(&self, caller: Arc<str>) {
+        self.caller.get_or_init(|| caller);
+    }
+
     /// Adds a sequence that has ended.
     pub fn generated(&self, sequence: Generated) {
         let mut total = self.generated.lock().unwrap_or_else(PoisonError::into_inner);
@@ -53,7 +64,7 @@ impl RequestRecord {
 /// A request from its arrival to the last byte of its response. Dropping it writes the record.
 pub struct OpenRequest {
     record: RequestRecord,
-    method: Method,
+    method: String,
     path: String,
     arrived: Instant,
     status: u16,
@@ -70,10 +81,10 @@ impl OpenRequest {
         };
         let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(is_plain);
         let id = given.map_or_else(|| format!("{:032x}", rand::random::<u128>()).into(), Arc::from);
-        let record = RequestRecord { id, generated: Arc::default() };
+        let record = RequestRecord { id, ..RequestRecord::default() };
         request.extensions_mut().insert(record.clone());
 
-        let method = request.method().clone();
+        let method: String = request.method().as_str().chars().take(MAX_METHOD_CHARS).collect();
         let path: String = request.uri().path().chars().take(MAX_LOGGED_CHARS).collect();
         let span = traces.map(|traces| traces.start(format!("{method} {path}"), request.headers()));
         let (arrived, status) = (Instant::now(), CLIENT_LEFT);
@@ -95,27 +106,29 @@ impl Drop for OpenRequest {
         let generated = *self.record.generated.lock().unwrap_or_else(PoisonError::into_inner);
         let trace = self.span.as_ref().map(|span| span.span_context().trace_id().to_string());
         tracing::info!(
-            request_id = %self.record.id,
-            status = self.status,
-            duration_ms = self.arrived.elapsed().as_millis() as u64,
-            prompt_tokens = generated.map(|total| total.prompt_tokens),
-            cached_tokens = generated.map(|total| total.cached_tokens),
-            generated_tokens = generated.map(|total| total.generated_tokens),
-            finish_reason = generated.map(|total| tracing::field::display(total.finish_reason)),
-            abandoned = (!self.whole).then_some(true),
-            trace_id = trace.as_deref().map(tracing::field::display),
-            "{} {}",
-            self.method,
-            self.path,
-        );
+                    request_id = %self.record.id,
+                    caller = self.record.caller().as_deref(),
+        status = self.status,
+                    duration_ms = self.arrived.elapsed().as_millis() as u64,
+                    prompt_tokens = generated.map(|total| total.prompt_tokens),
+                    cached_tokens = generated.map(|total| total.cached_tokens),
+                    generated_tokens = generated.map(|total| total.generated_tokens),
+                    finish_reason = generated.map(|total| tracing::field::display(total.finish_reason)),
+                    abandoned = (!self.whole).then_some(true),
+                    trace_id = trace.as_deref().map(tracing::field::display),
+                    "{} {}",
+                    self.method,
+                    self.path,
+                );
 
         let Some(span) = &mut self.span else { return };
         span.set_attributes([
-            KeyValue::new("http.request.method", self.method.to_string()),
+            KeyValue::new("http.request.method", self.method.clone()),
             KeyValue::new("url.path", self.path.clone()),
             KeyValue::new("http.response.status_code", i64::from(self.status)),
             KeyValue::new("tengen.request_id", Arc::clone(&self.record.id)),
         ]);
+        span.set_attributes(self.record.caller().map(|caller| KeyValue::new("tengen.caller", caller)));
         if let Some(total) = generated {
             span.set_attributes([
                 KeyValue::new("gen_ai.usage.input_tokens", total.prompt_tokens as i64),

@@ -1,5 +1,6 @@
 //! The routes that SageMaker and Vertex AI call.
 
+use axum::http::HeaderMap;
 use axum::response::Response;
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
@@ -8,8 +9,9 @@ use utoipa::ToSchema;
 
 use super::request::{self, Route};
 use crate::error::{Error, Result};
+use crate::numbers::Integer;
 use crate::openai::{self, chat_request};
-use crate::pipeline::{Answer, Input, Pipeline, Request, RequestHandle, at_most};
+use crate::pipeline::{Answer, CacheSalt, Input, Pipeline, Request, RequestHandle, at_most};
 use crate::{json, respond};
 
 /// SageMaker: the body of `POST /`, of a chat or of a completion
@@ -33,6 +35,10 @@ struct VertexRequest {
     /// Each is the body of `/generate` or of a chat.
     #[schema(value_type = Vec<Object>)]
     instances: Vec<Value>,
+    /// Orders the caller's own requests: lower goes first. 0 by default.
+    priority: Option<Integer>,
+    /// Only requests with the same salt share cached prompts.
+    cache_salt: Option<CacheSalt>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -54,9 +60,15 @@ pub async fn vertex(handle: RequestHandle, body: Value) -> Result<Response> {
     let predictions = runs.into_iter().map(|(mut run, prefix)| async move {
         let mut answers = run.collect().await?;
         Answer::keep_best(&mut answers, 1);
-        Ok::<_, Error>(prefix + &answers[0].reply().text)
+        Ok::<_, Error>(prefix + &answers[0].reply.text)
     });
-    Ok(respond::json(VertexResponse { predictions: try_join_all(predictions).await? }))
+    let predictions = try_join_all(predictions).await?;
+    let items = predictions.iter().map(String::len).sum();
+    let write = move |out: &mut respond::Writer| {
+        let _holds_the_memory = handle;
+        out.json(VertexResponse { predictions });
+    };
+    respond::written(HeaderMap::new(), items, write).await
 }
 
 fn within(index: usize) -> impl Fn(Error) -> Error {
@@ -65,7 +77,7 @@ fn within(index: usize) -> impl Fn(Error) -> Error {
 
 /// Each request, with what its prediction begins with.
 fn read_instances(body: Value, pipeline: &Pipeline) -> Result<Vec<(Request, String)>> {
-    let VertexRequest { instances } = json::read(body)?;
+    let VertexRequest { instances, priority, cache_salt } = json::read(body)?;
     at_most("instances", instances.len(), pipeline.options.max_client_batch_size.get(), "instances")?;
     if instances.is_empty() {
         return Err(Error::invalid("instances", "is empty; send at least one"));
@@ -82,5 +94,10 @@ fn read_instances(body: Value, pipeline: &Pipeline) -> Result<Vec<(Request, Stri
         }
         Ok((Request { inputs: vec![Input::Chat(parsed.chat)], settings: parsed.settings }, String::new()))
     };
-    instances.into_iter().enumerate().map(|(index, instance)| read(instance).map_err(within(index))).collect()
+    let read = |(index, instance)| {
+        let (mut request, prefix) = read(instance).map_err(within(index))?;
+        request.settings.set_sharing(priority, cache_salt);
+        Ok((request, prefix))
+    };
+    instances.into_iter().enumerate().map(read).collect()
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use axum::http::HeaderMap;
 use axum::response::Response;
 use serde::Serialize;
 use serde_json::Value;
@@ -13,9 +14,11 @@ use utoipa::ToSchema;
 
 use super::request::GenerateRequest;
 use crate::error::Result;
+use crate::lazy::Lazy;
 use crate::openai::chat_request::{self, ChatRequest};
 use crate::pipeline::{Input, Pipeline, RequestHandle, Settings};
-use crate::{headers, json, respond};
+use crate::respond::{self, Writer};
+use crate::{headers, json};
 
 #[derive(Serialize, ToSchema)]
 struct PromptToken {
@@ -27,12 +30,13 @@ struct PromptToken {
 }
 
 #[derive(Serialize, ToSchema)]
-struct ChatTokens {
-    tokenize_response: Vec<PromptToken>,
-    templated_text: String,
+struct ChatTokens<'a> {
+    #[schema(value_type = Vec<PromptToken>)]
+    tokenize_response: Lazy<'a, PromptToken>,
+    templated_text: &'a str,
 }
 
-fn tokens(prompt: &Prompt, vocabulary: &Vocabulary) -> Vec<PromptToken> {
+fn tokens<'a>(prompt: &'a Prompt, vocabulary: &'a Vocabulary) -> Lazy<'a, PromptToken> {
     let spans = prompt.tokens.iter().zip(&prompt.offsets);
     let tokens = spans.map(|(&id, span)| PromptToken {
         id,
@@ -40,7 +44,21 @@ fn tokens(prompt: &Prompt, vocabulary: &Vocabulary) -> Vec<PromptToken> {
         start: span.start,
         stop: span.end,
     });
-    tokens.collect()
+    Lazy::new(tokens)
+}
+
+async fn send(
+    handle: RequestHandle,
+    prompt: Prompt,
+    write: fn(&Prompt, &Vocabulary, &mut Writer),
+) -> Result<Response> {
+    handle.charge(prompt.text.len() + size_of_val(&prompt.tokens[..]) + size_of_val(&prompt.offsets[..]))?;
+    let mut losses = HeaderMap::new();
+    headers::set_losses(&mut losses, prompt.dropped, prompt.omitted);
+    respond::written(losses, prompt.tokens.len(), move |out| {
+        write(&prompt, handle.pipeline().vocabulary(), out)
+    })
+    .await
 }
 
 /// Tokenize a raw prompt
@@ -51,7 +69,7 @@ fn tokens(prompt: &Prompt, vocabulary: &Vocabulary) -> Vec<PromptToken> {
 pub async fn tokenize(handle: RequestHandle, body: Value) -> Result<Response> {
     let raw = handle.read(|_| json::read(body).map(GenerateRequest::into_raw)).await?;
     let prompt = handle.inspect(Input::Raw(raw), Settings::default()).await?;
-    handle.work(move |pipeline| Ok(respond::json(tokens(&prompt, pipeline.vocabulary())))).await
+    send(handle, prompt, |prompt, vocabulary, out| out.json(tokens(prompt, vocabulary))).await
 }
 
 /// Render and tokenize a chat
@@ -62,13 +80,10 @@ pub async fn tokenize(handle: RequestHandle, body: Value) -> Result<Response> {
 pub async fn chat_tokenize(handle: RequestHandle, body: Value) -> Result<Response> {
     let parsed = handle.read(|pipeline| chat_request::parse(body, &pipeline.options)).await?;
     let prompt = handle.inspect(Input::Chat(parsed.chat), parsed.settings).await?;
-    let reply = move |pipeline: &Pipeline| {
-        let tokenize_response = tokens(&prompt, pipeline.vocabulary());
-        let mut response = respond::json(ChatTokens { tokenize_response, templated_text: prompt.text });
-        headers::set_losses(response.headers_mut(), prompt.dropped, prompt.omitted);
-        Ok(response)
-    };
-    handle.work(reply).await
+    send(handle, prompt, |prompt, vocabulary, out| {
+        out.json(ChatTokens { tokenize_response: tokens(prompt, vocabulary), templated_text: &prompt.text });
+    })
+    .await
 }
 
 #[derive(Serialize, ToSchema)]

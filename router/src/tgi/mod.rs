@@ -13,7 +13,7 @@ use self::dialect::DIALECT;
 use self::reply::{GenerateResponse, StreamResponse, TokenEncoder};
 use self::request::{GenerateRequest, Route};
 use crate::error::Result;
-use crate::pipeline::RequestHandle;
+use crate::pipeline::{Answer, RequestHandle};
 use crate::{respond, streaming};
 
 /// Continue a raw prompt, streamed if `stream` is set
@@ -52,9 +52,12 @@ async fn answer(handle: RequestHandle, body: Value, route: Route) -> Result<Resp
     if wanted.stream {
         return streaming::respond(&DIALECT, run, TokenEncoder::new(wanted)).await;
     }
-    respond::collected(run, move |answers, run| match (route, GenerateResponse::new(answers, &wanted, run)) {
-        (Route::Root, answer) => respond::json([answer]),
-        (_, answer) => respond::json(answer),
+    respond::collected(run, move |mut answers, run, out| {
+        let losers = Answer::keep_best(&mut answers, 1);
+        match (route, GenerateResponse::new(&answers[0], &losers, &wanted, run)) {
+            (Route::Root, answer) => out.json([answer]),
+            (_, answer) => out.json(answer),
+        }
     })
     .await
 }

@@ -2,44 +2,50 @@
 
 use serde::Serialize;
 use tengen_output::{Detokenizer, Vocabulary};
+use tengen_proto::Candidate;
 use utoipa::ToSchema;
 
 use super::request::ReplyOptions;
+use crate::lazy::Lazy;
 use crate::logprobs::finite;
-use crate::pipeline::{Answer, End, Finish, Run, Update};
+use crate::pipeline::{Answer, End, Finish, Run, TokenView, Update};
 use crate::streaming::{Encoder, Frames};
 
 #[derive(Serialize, ToSchema)]
-pub struct GenerateResponse {
+pub struct GenerateResponse<'a> {
     pub generated_text: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    details: Option<Details>,
+    details: Option<Details<'a>>,
 }
 
 #[derive(Serialize, ToSchema)]
-struct Details {
+struct Details<'a> {
     #[serde(flatten)]
-    sequence: Sequence,
+    sequence: Sequence<'a>,
     /// The answers that lost.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    best_of_sequences: Vec<BestOfSequence>,
+    #[serde(skip_serializing_if = "Lazy::is_empty")]
+    #[schema(value_type = Vec<BestOfSequence>)]
+    best_of_sequences: Lazy<'a, BestOfSequence<'a>>,
 }
 
 #[derive(Serialize, ToSchema)]
-struct BestOfSequence {
+struct BestOfSequence<'a> {
     generated_text: String,
     #[serde(flatten)]
-    sequence: Sequence,
+    sequence: Sequence<'a>,
 }
 
 #[derive(Serialize, ToSchema)]
-struct Sequence {
+struct Sequence<'a> {
     #[serde(flatten)]
     ending: Ending,
-    prefill: Vec<PrefillToken>,
-    tokens: Vec<Token>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    top_tokens: Vec<Vec<Token>>,
+    #[schema(value_type = Vec<PrefillToken>)]
+    prefill: Lazy<'a, PrefillToken>,
+    #[schema(value_type = Vec<Token>)]
+    tokens: Lazy<'a, Token>,
+    #[serde(skip_serializing_if = "Lazy::is_empty")]
+    #[schema(value_type = Vec<Vec<Token>>)]
+    top_tokens: Lazy<'a, Vec<Token>>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -87,55 +93,62 @@ impl Ending {
     }
 }
 
-/// An update's one token with its top logprobs. Nothing is withheld here, since stop strings are kept.
-fn token(update: &Update, vocabulary: &Vocabulary) -> Option<(Token, Vec<Token>)> {
-    let eos = update.end.as_ref().and_then(|end| end.eos.as_ref());
-    let sampled = eos.or(update.tokens.last())?;
-    let spelled = |id, logprob| Token {
-        id,
-        text: vocabulary.text(id),
-        logprob: finite(logprob),
-        special: vocabulary.is_special(id),
-    };
-    let mut token = spelled(sampled.id, sampled.logprob);
-    token.special |= eos.is_some();
-    if !token.special {
-        token.text = update.text().collect();
+impl Token {
+    /// `text` is what it added to the answer, or `None` for an end-of-sequence token.
+    fn sampled(token: TokenView, text: Option<&str>, vocabulary: &Vocabulary) -> Self {
+        let text = text.filter(|_| !vocabulary.is_special(token.id));
+        let (special, text) = (text.is_none(), text.map_or_else(|| vocabulary.text(token.id), String::from));
+        Self { id: token.id, text, logprob: finite(token.logprob), special }
     }
-    Some((token, sampled.top.iter().map(|top| spelled(top.id, top.logprob)).collect()))
+
+    fn top(token: TokenView, vocabulary: &Vocabulary) -> Vec<Self> {
+        let spelled = |&Candidate { id, logprob }| Self {
+            id,
+            text: vocabulary.text(id),
+            logprob: finite(logprob),
+            special: vocabulary.is_special(id),
+        };
+        token.top.iter().map(spelled).collect()
+    }
 }
 
-impl BestOfSequence {
-    fn new(answer: &Answer, wanted: &ReplyOptions, run: &Run) -> Self {
+impl<'a> BestOfSequence<'a> {
+    /// No token is ever withheld on these routes, since stop strings are kept.
+    fn new(answer: &'a Answer, wanted: &ReplyOptions, run: &'a Run) -> Self {
         let vocabulary = run.vocabulary();
-        let tokens =
-            answer.updates.iter().filter(|_| wanted.details).filter_map(|update| token(update, vocabulary));
-        let (tokens, mut top_tokens): (_, Vec<_>) = tokens.unzip();
-        top_tokens.retain(|_| wanted.top_tokens);
+        let sampled = || {
+            let with_text =
+                answer.tokens.iter().enumerate().map(|(index, token)| (token, Some(answer.text_of(index))));
+            with_text.chain(answer.end.eos.as_ref().map(|eos| (eos.into(), None)))
+        };
+        let tokens = Lazy::new(sampled().map(|(token, text)| Token::sampled(token, text, vocabulary)));
+        let top_tokens =
+            wanted.top_tokens.then(|| Lazy::new(sampled().map(|(token, _)| Token::top(token, vocabulary))));
 
-        let mut detokenizer = Detokenizer::new(vocabulary.clone(), &[]);
-        let scores =
-            answer.updates.iter().flat_map(|update| &update.scores).map(|score| Some(finite(score.logprob)));
-        let prompt = run.prompts.iter().filter(|_| wanted.prefill).flat_map(|prompt| &prompt.tokens);
-        let prefill = prompt.zip([None].into_iter().chain(scores)).map(|(&id, logprob)| {
-            let mut text = String::new();
-            detokenizer.push_spelled(id, &mut text);
-            PrefillToken { id, text, logprob }
+        let prefill = run.prompts.first().filter(|_| wanted.prefill).map(|prompt| {
+            let (mut detokenizer, scores) = (Detokenizer::new(vocabulary.clone(), &[]), prompt.scores());
+            Lazy::new(prompt.tokens.iter().take(scores.len() + 1).enumerate().map(move |(index, &id)| {
+                let mut text = String::new();
+                detokenizer.push_spelled(id, &mut text);
+                PrefillToken {
+                    id,
+                    text,
+                    logprob: index.checked_sub(1).map(|index| finite(scores.get(index).logprob)),
+                }
+            }))
         });
-        let ending = Ending::new(&answer.end, wanted);
-        let sequence = Sequence { ending, prefill: prefill.collect(), tokens, top_tokens };
-        Self { generated_text: format!("{}{}", wanted.prefix, answer.reply().text), sequence }
+        let (prefill, top_tokens) = (prefill.unwrap_or_default(), top_tokens.unwrap_or_default());
+        let sequence = Sequence { ending: Ending::new(&answer.end, wanted), prefill, tokens, top_tokens };
+        Self { generated_text: format!("{}{}", wanted.prefix, answer.reply.text), sequence }
     }
 }
 
-impl GenerateResponse {
-    pub fn new(mut answers: Vec<Answer>, wanted: &ReplyOptions, run: &Run) -> Self {
-        let losers = Answer::keep_best(&mut answers, 1);
-        let BestOfSequence { generated_text, sequence } = BestOfSequence::new(&answers[0], wanted, run);
-        let best_of_sequences = losers.iter().map(|answer| BestOfSequence::new(answer, wanted, run));
-        let details =
-            wanted.details.then(|| Details { sequence, best_of_sequences: best_of_sequences.collect() });
-        Self { generated_text, details }
+impl<'a> GenerateResponse<'a> {
+    pub fn new(best: &'a Answer, losers: &'a [Answer], wanted: &'a ReplyOptions, run: &'a Run) -> Self {
+        let BestOfSequence { generated_text, sequence } = BestOfSequence::new(best, wanted, run);
+        let best_of_sequences =
+            Lazy::new(losers.iter().map(|answer| BestOfSequence::new(answer, wanted, run)));
+        Self { generated_text, details: wanted.details.then_some(Details { sequence, best_of_sequences }) }
     }
 }
 
@@ -173,10 +186,14 @@ impl TokenEncoder {
 
 impl Encoder for TokenEncoder {
     fn encode(&mut self, update: Update, run: &Run, out: &mut Frames) {
-        let Some((token, top_tokens)) = token(&update, run.vocabulary()) else { return };
-        self.text.extend(update.text());
-        self.index += 1;
         let end = update.end.as_ref();
+        let eos = end.and_then(|end| end.eos.as_ref());
+        let Some(sampled) = eos.or(update.tokens.last()).map(TokenView::from) else { return };
+        let text: String = update.text().collect();
+        let token = Token::sampled(sampled, eos.is_none().then_some(&text), run.vocabulary());
+        let top_tokens = Token::top(sampled, run.vocabulary());
+        self.text += &text;
+        self.index += 1;
         let details = end.filter(|_| self.wanted.details).map(|end| StreamDetails {
             ending: Ending::new(end, &self.wanted),
             input_length: run.usage.prompt_tokens,

@@ -11,7 +11,7 @@ use crate::format::ResponseFormat;
 use crate::json::{self, Strings};
 use crate::numbers::{Integer, Penalty, Probability, RepetitionPenalty, Temperature};
 use crate::options::RequestOptions;
-use crate::pipeline::{Input, Length, Pipeline, Raw, Request, Settings, count};
+use crate::pipeline::{CacheSalt, Input, Length, Pipeline, Raw, Request, Settings, count};
 
 #[derive(Deserialize, ToSchema)]
 #[schema(example = json!({"inputs": "The capital of France is", "parameters": {"max_new_tokens": 8}}))]
@@ -22,6 +22,10 @@ pub struct GenerateRequest {
     parameters: Option<Parameters>,
     /// Read by `POST /` and `/invocations` only.
     stream: Option<bool>,
+    /// Orders the caller's own requests: lower goes first. 0 by default.
+    priority: Option<Integer>,
+    /// Only requests with the same salt share cached prompts.
+    cache_salt: Option<CacheSalt>,
 }
 
 #[derive(Default, Deserialize, ToSchema)]
@@ -60,6 +64,10 @@ struct Parameters {
     watermark: Option<bool>,
     /// Refused.
     adapter_id: Option<String>,
+    /// The same as beside `inputs`, and wins over it.
+    priority: Option<Integer>,
+    /// Likewise.
+    cache_salt: Option<CacheSalt>,
 }
 
 /// Which route a body came to.
@@ -115,6 +123,9 @@ pub fn parse(body: Value, route: Route, pipeline: &Pipeline) -> Result<(Request,
         top_tokens: settings.sampling.top_logprobs > 0,
         sampled: !settings.is_greedy(),
     };
+    (settings.streamed, settings.echoed_bytes) = (stream, wanted.prefix.len());
+    settings
+        .set_sharing(parameters.priority.or(fields.priority), parameters.cache_salt.or(fields.cache_salt));
     let keep_last = count("parameters.truncate", parameters.truncate, 1, pipeline.max_input_tokens)?;
     Ok((Request { inputs: vec![Input::Raw(Raw { keep_last, ..fields.into_raw() })], settings }, wanted))
 }

@@ -1,69 +1,153 @@
-//! Decides who may hold slots and blocks: admission, cache hits and preemption.
+//! Gives slots to the sequences that wait, and lets them skip what the cache holds.
 
-use tengen_proto::{BLOCK_TOKENS, BlockCopy};
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+use tengen_proto::{BLOCK_TOKENS, BlockId};
 
 use super::Scheduler;
+use super::ledger::CallId;
 use super::sequence::Sequence;
-use super::state::{State, Tail};
+use super::shares::{Claim, Resource, Shares};
+use super::state::State;
 
-/// How many younger sequences may be admitted while the head of the queue does not fit.
+/// How many sequences may be admitted while the head of the queue does not fit. After that, only those of
+/// other calls that stay within their share.
 pub const MOST_PASSES: u32 = 8;
-/// How many queued sequences that do not fit are skipped before admission stops.
+/// How many queued sequences that do not fit are skipped before only the first of each call is tried.
 const LOOKAHEAD: usize = 32;
 
+/// What admission keeps track of as it goes.
+struct Room {
+    shares: Shares,
+    commitments: Commitments,
+    /// Whether a paused sequence holds a slot or blocks.
+    has_paused: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Commitments {
+    seated: usize,
+    promised_blocks: usize,
+}
+
+impl Commitments {
+    /// Without some room for all to grow, a newcomer would be preempted at once.
+    fn blocks(self) -> usize {
+        self.promised_blocks + self.seated.div_ceil(2)
+    }
+}
+
+/// What a waiting sequence would take from the pool.
+struct Need {
+    blocks: usize,
+    /// The cached blocks that it would share with their present holders.
+    shared: Vec<BlockId>,
+}
+
 impl Scheduler {
-    /// Gives slots to the queued sequences whose known tokens fit, oldest first.
+    /// Calls take turns by their shares, and each call's sequences come oldest first.
     pub(super) fn admit(&mut self) {
-        let mut blocked: Vec<usize> = Vec::new();
+        let mut queues: BTreeMap<CallId, VecDeque<usize>> = BTreeMap::new();
         for index in self.select(|s| matches!(s.state, State::Waiting(_))) {
-            match blocked.first() {
-                None => while !self.fits(index) && self.preempt_idle() {},
-                Some(&head) if self.sequences[head].passed >= MOST_PASSES => break,
-                Some(_) if self.free_slots.is_empty() || blocked.len() > LOOKAHEAD => break,
-                Some(_) => {}
-            }
-            let fits = self.fits(index);
-            let Some(slot) = self.free_slots.pop_if(|_| fits) else {
-                blocked.push(index);
+            queues.entry(self.sequences[index].owner().call).or_default().push_back(index);
+        }
+        if queues.is_empty() {
+            return;
+        }
+        let mut room = self.room();
+        let mut blocked: Vec<(CallId, usize)> = Vec::new();
+        while let Some(call) = room.shares.first_in_line(queues.keys().copied()) {
+            let leads_call = blocked.iter().all(|&(other, _)| other != call);
+            let worth_trying = leads_call || (!self.free_slots.is_empty() && blocked.len() <= LOOKAHEAD);
+            let Some(index) = queues.get_mut(&call).filter(|_| worth_trying).and_then(VecDeque::pop_front)
+            else {
+                queues.remove(&call);
                 continue;
             };
-            let sequence = &mut self.sequences[index];
-            (sequence.state, sequence.passed) = (State::Admitted(slot, sequence.state.tail()), 0);
-            self.take_cache_hits(index);
-            if let Some(&head) = blocked.first() {
+            let head = blocked.first().map(|&(_, head)| head);
+            if !self.try_admit(index, head, leads_call, &mut room) {
+                blocked.push((call, index));
+            } else if let Some(head) = head {
                 self.sequences[head].passed += 1;
             }
         }
     }
 
-    fn fits(&mut self, index: usize) -> bool {
-        if self.free_slots.is_empty() {
+    /// `head` is the first in line, if that did not fit. Only the first of a call may have others preempted.
+    fn try_admit(&mut self, index: usize, head: Option<usize>, leads_call: bool, room: &mut Room) -> bool {
+        let (owner, mut need) = (self.sequences[index].owner(), self.need(index));
+        let head_waits = head.is_some_and(|head| self.sequences[head].passed >= MOST_PASSES);
+        if head_waits && !(leads_call && room.shares.is_within_share(owner, need.blocks)) {
             return false;
         }
-        let active = || self.sequences.iter().filter(|sequence| sequence.is_active());
-        let promised: usize = active().map(|sequence| sequence.blocks_short_of(sequence.goal())).sum();
-        // Without some room to grow, a newcomer would be preempted at once.
-        let headroom = active().count().div_ceil(2);
+        while !self.fits(&need, room) {
+            let all_idle = head.is_none() && room.commitments.seated == 0;
+            let preempted_idle = leads_call && (room.has_paused || all_idle) && self.preempt_idle(all_idle);
+            if !(preempted_idle || leads_call && self.make_way(index, &need, room)) {
+                return false;
+            }
+            (*room, need) = (self.room(), self.need(index));
+        }
+        let Some(slot) = self.free_slots.pop() else { return false };
         let sequence = &mut self.sequences[index];
-        let hits = sequence.cache_hits(&self.blocks);
-        let held_by_others = hits.iter().filter(|&&block| self.blocks.holders(block) > 0).count();
-        let needed = sequence.blocks_short_of(sequence.goal()).saturating_sub(held_by_others);
-        needed + promised + headroom <= self.blocks.available()
+        (sequence.state, sequence.passed) = (State::Admitted(slot, sequence.state.tail()), 0);
+        sequence.admitted = (self.steps, sequence.tokens.len());
+        self.take_cache_hits(index);
+        room.shares.add(owner, 1, need.blocks as f64);
+        room.commitments.seated += 1;
+        room.commitments.promised_blocks += self.sequences[index].promised_blocks();
+        true
     }
 
-    /// Makes room for the head of the queue by preempting a sequence that is getting no steps.
-    fn preempt_idle(&mut self) -> bool {
-        let all_idle = !self.sequences.iter().any(Sequence::is_active);
-        self.preempt_youngest(|_, _| all_idle)
+    fn room(&self) -> Room {
+        let seated = || self.sequences.iter().filter(|sequence| sequence.is_seated());
+        let promised_blocks = seated().map(Sequence::promised_blocks).sum();
+        let has_paused = self.sequences.iter().any(|s| s.state.is_paused() && s.holds_anything());
+        let commitments = Commitments { seated: seated().count(), promised_blocks };
+        Room { shares: self.shares(), commitments, has_paused }
     }
 
-    /// Preempts the youngest paused sequence, or else the youngest that `eligible` allows.
-    fn preempt_youngest(&mut self, eligible: impl Fn(usize, &Sequence) -> bool) -> bool {
-        let victim = (self.sequences.iter().enumerate())
-            .filter(|&(index, s)| s.holds_anything() && (s.state.is_paused() || eligible(index, s)))
-            .max_by_key(|&(index, s)| (s.state.is_paused(), index))
-            .map(|(index, _)| index);
-        victim.inspect(|&victim| self.preempt(victim)).is_some()
+    fn need(&mut self, index: usize) -> Need {
+        let sequence = &mut self.sequences[index];
+        let mut shared = sequence.cache_hits(&self.blocks);
+        shared.retain(|&block| self.blocks.holders(block) > 0);
+        Need { blocks: sequence.blocks_short_of(sequence.goal()).saturating_sub(shared.len()), shared }
+    }
+
+    fn fits(&self, need: &Need, room: &Room) -> bool {
+        !self.free_slots.is_empty() && need.blocks + room.commitments.blocks() <= self.blocks.available()
+    }
+
+    /// Preempts sequences of other calls for this one, but only if those that must yield free enough.
+    fn make_way(&mut self, index: usize, need: &Need, room: &Room) -> bool {
+        let owner = self.sequences[index].owner();
+        let claim = |resource, amount| Claim { owner, resource, amount, growing: false };
+        let (mut shares, mut commitments) = (Cow::Borrowed(&room.shares), room.commitments);
+        let (mut available, mut has_slot) = (self.blocks.available(), !self.free_slots.is_empty());
+        let (mut victims, mut releases) = (Vec::new(), HashMap::new());
+        while need.blocks + commitments.blocks() > available {
+            let Some(victim) = shares.victim(claim(Resource::Blocks, need.blocks)) else { return false };
+            let sequence = &self.sequences[victim.index];
+            let freed = sequence.blocks.iter().filter(|&&block| {
+                let released = releases.entry(block).or_insert(0);
+                *released += 1;
+                *released == self.blocks.holders(block)
+            });
+            let freed: Vec<_> = freed.collect();
+            available += freed.iter().filter(|block| !need.shared.contains(block)).count();
+            commitments.seated -= usize::from(victim.seated);
+            commitments.promised_blocks -= sequence.promised_blocks();
+            has_slot |= victim.seated;
+            shares.to_mut().remove(sequence.owner(), victim, freed.len() + sequence.promised_blocks());
+            victims.push(victim.index);
+        }
+        if !has_slot {
+            let Some(victim) = shares.victim(claim(Resource::Slots, 1)) else { return false };
+            self.unseat(victim.index);
+        }
+        victims.into_iter().for_each(|victim| self.preempt(victim));
+        true
     }
 
     /// Skips the blocks that the cache holds, which others may have filled since the last step.
@@ -82,38 +166,5 @@ impl Scheduler {
         sequence.reached = sequence.reached.max(sequence.computed);
         sequence.cached_tokens += saved;
         self.counts.cached_tokens += saved as u64;
-    }
-
-    /// Finds blocks for positions up to `end`, preempting for them if need be. Returns how far they reach.
-    pub(super) fn reserve(&mut self, index: usize, end: usize, copies: &mut Vec<BlockCopy>) -> usize {
-        loop {
-            let reach = self.reserve_available(index, end, copies);
-            let yields = |other, s: &Sequence| s.planned == 0 && (other > index || s.state.slot().is_none());
-            if reach == end || !self.preempt_youngest(yields) {
-                return reach;
-            }
-        }
-    }
-
-    /// Takes only blocks that no sequence holds, so it preempts nothing. Returns how far they reach.
-    pub(super) fn reserve_available(
-        &mut self,
-        index: usize,
-        end: usize,
-        copies: &mut Vec<BlockCopy>,
-    ) -> usize {
-        let sequence = &mut self.sequences[index];
-        while sequence.blocks_short_of(end) > 0 {
-            let Some(target) = self.blocks.allocate() else {
-                let room = sequence.blocks.len() * BLOCK_TOKENS;
-                return if sequence.state.tail() == Tail::Borrowed { sequence.computed } else { room };
-            };
-            if let Some(source) = sequence.blocks.pop_if(|_| sequence.state.own_tail() == Tail::Borrowed) {
-                copies.push(BlockCopy { source: source.0, target: target.0 });
-                self.blocks.release(source);
-            }
-            sequence.blocks.push(target);
-        }
-        end
     }
 }

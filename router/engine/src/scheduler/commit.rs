@@ -29,13 +29,22 @@ impl Scheduler {
             }
         }
         self.costs.observe_forward(tokens, units, elapsed);
+        self.settle(elapsed);
     }
 
-    fn commit_row(&mut self, index: usize, row: &Row, output: RowOutput) {
+    fn commit_row(&mut self, index: usize, row: &Row, mut output: RowOutput) {
         let start = row.start as usize;
         let drafted = row.samples.saturating_sub(1) as usize;
         let sequence = &mut self.sequences[index];
         sequence.computed = start + row.token_ids.len() - drafted;
+        if matches!(sequence.state, State::Masking(_) | State::Suspended(_)) {
+            // It sat out, and will compute its last token again.
+            sequence.computed -= 1;
+            output.tokens.clear();
+        }
+        if sequence.computed > sequence.reached || !output.tokens.is_empty() {
+            self.ledger.serve(sequence.owner(), !output.tokens.is_empty());
+        }
         if drafted > 0 {
             let accepted = output.tokens.len() - 1;
             sequence.drafter.record_accepted(accepted);
@@ -66,9 +75,9 @@ impl Scheduler {
     fn share_prompt(&mut self, index: usize) {
         let (earlier, later) = self.sequences.split_at_mut(index + 1);
         let leader = &mut earlier[index];
-        let scores = leader.scores.take();
+        let scores = leader.scores.take().map(Arc::new);
         let (id, cached_tokens) = (leader.id, leader.cached_tokens);
-        let report = |id| Some((id, Update::Event { event: Event::Scores(scores.clone()?), cached_tokens }));
+        let report = |id| Some((id, Update::Scores { scores: scores.clone()?, cached_tokens }));
         self.updates.extend(report(id));
 
         let shared = leader.request.prompt.len() - 1;

@@ -7,6 +7,7 @@ use tengen_proto::{Encode, Encoded};
 
 use super::costs::Target;
 use super::images::ImageHash;
+use super::prompts::Workloads;
 use super::sequence::{FeatureRun, Sequence};
 use super::{Plan, Scheduler, Update};
 
@@ -21,26 +22,34 @@ impl Scheduler {
             let Some(FeatureRun { image, positions, .. }) = sequence.next_features() else { continue };
             upcoming.insert(image.hash);
             if positions.start == sequence.computed && !self.images.is_encoded(&image.hash) {
-                awaited.push((sequence.id, image));
+                awaited.push((sequence, image));
             }
         }
         let oldest = *awaited.first()?;
-        // Every other step goes to the smallest image, so that it need not wait for a large one.
+        // Every other step goes to whoever has least to encode, so that it need not wait for a large job.
         if self.encode_steps % 2 == 1 {
-            awaited.sort_by_key(|(_, image)| image.chunk.pixels.len());
+            let work =
+                Workloads::of(awaited.iter().map(|(sequence, _)| (sequence.owner(), sequence.pixels_left())));
+            awaited.sort_by_key(|(sequence, image)| (work.order(sequence.owner()), image.chunk.pixels.len()));
         }
         let nothing = HashSet::new();
         let without_evicting = awaited.into_iter().map(|wanted| (wanted, &upcoming));
         let mut attempts = without_evicting.chain(last_resort.then_some((oldest, &nothing)));
-        let (id, hash, image_slot, image) = attempts.find_map(|((id, image), keep)| {
+        let (sequence, hash, image_slot, image) = attempts.find_map(|((sequence, image), keep)| {
             if let Some(slot) = self.images.slot(&image.hash) {
-                return Some((id, image.hash, slot, None));
+                return Some((sequence, image.hash, slot, None));
             }
             let bytes = image.chunk.features as usize * self.settings.image_token_bytes;
-            Some((id, image.hash, self.images.insert(image.hash, bytes, keep)?, Some(image.chunk.clone())))
+            Some((
+                sequence,
+                image.hash,
+                self.images.insert(image.hash, bytes, keep)?,
+                Some(image.chunk.clone()),
+            ))
         })?;
 
-        self.updates.push((id, Update::Started));
+        self.updates.push((sequence.id, Update::Started));
+        self.ledger.serve(sequence.owner(), false);
         self.just_encoded = true;
         self.encode_steps += 1;
         let decoding = self.sequences.iter().any(Sequence::is_decoding);
@@ -50,6 +59,7 @@ impl Scheduler {
     }
 
     pub fn commit_encode(&mut self, hash: &ImageHash, pieces: u32, answer: &Encoded, elapsed: Duration) {
+        self.settle(elapsed);
         if !answer.error.is_empty() {
             self.images.remove(hash);
             let needs_it = |s: &Sequence| s.next_features().is_some_and(|run| run.image.hash == *hash);

@@ -11,19 +11,27 @@ mod draft;
 mod encode;
 mod forward;
 mod images;
+mod ledger;
+mod preempt;
+mod prompts;
 mod sequence;
+mod shares;
 mod state;
+mod streams;
 #[cfg(test)]
 mod tests;
 
 use std::mem;
 use std::sync::Arc;
+use std::time::Duration;
 
-use tengen_proto::{Encode, Forward, Sampling, SlotId};
+use tengen_proto::{Encode, Forward, Sampling, SlotId, Token};
 
 use self::blocks::{BlockPool, BlockUsage};
 use self::costs::StepCosts;
 use self::images::{ImageHash, ImagePool};
+use self::ledger::Ledger;
+pub use self::ledger::{CallId, CallerId, Owner};
 use self::sequence::Sequence;
 pub use self::sequence::{Request, SequenceId};
 use self::state::{State, Tail};
@@ -61,6 +69,11 @@ pub enum Update {
         event: Event,
         cached_tokens: usize,
     },
+    /// The logprobs of its prompt.
+    Scores {
+        scores: Arc<Vec<Token>>,
+        cached_tokens: usize,
+    },
     /// It has been removed, either finished or failed with this reason.
     Ended(Result<(), String>),
 }
@@ -71,6 +84,7 @@ pub struct Counts {
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub preemptions: u64,
+    pub late_masks: u64,
     pub drafted_tokens: u64,
     pub accepted_tokens: u64,
     pub encoded_images: u64,
@@ -95,6 +109,9 @@ pub struct Scheduler {
     blocks: BlockPool,
     images: ImagePool,
     costs: StepCosts,
+    ledger: Ledger,
+    /// How many passes have been planned.
+    steps: u64,
     just_encoded: bool,
     encode_steps: u64,
     updates: Vec<(SequenceId, Update)>,
@@ -110,6 +127,8 @@ impl Scheduler {
             blocks: BlockPool::new(settings.blocks),
             images: ImagePool::new(settings.image_cache_bytes),
             costs: StepCosts::new(settings.parameters),
+            ledger: Ledger::default(),
+            steps: 0,
             just_encoded: false,
             encode_steps: 0,
             updates: Vec::new(),
@@ -124,13 +143,14 @@ impl Scheduler {
         let ids = (first.0..).map(SequenceId);
         if request.max_tokens == 0 && !(request.score_prompt && request.prompt.len() > 1) {
             for id in ids.take(choices.len()) {
-                let no_scores = Update::Event { event: Event::Scores(Vec::new()), cached_tokens: 0 };
+                let no_scores = Update::Scores { scores: Arc::default(), cached_tokens: 0 };
                 self.updates.extend(request.score_prompt.then_some((id, no_scores)));
                 self.updates.push((id, Update::Ended(Ok(()))));
             }
             return;
         }
         self.counts.prompt_tokens += request.prompt.len() as u64;
+        self.ledger.open(request.owner, choices.len());
         let sibling =
             |(id, (sampling, constrained))| Sequence::new(id, request.clone(), sampling, constrained);
         let place = self.sequences.partition_point(|sequence| sequence.id < first);
@@ -153,13 +173,36 @@ impl Scheduler {
         *state = match (*state, paused) {
             (State::Running(slot), true) => State::Paused(slot),
             (State::Paused(slot), false) => State::Running(slot),
-            (State::Admitted(_, tail) | State::Waiting(tail), true) => {
+            (State::Admitted(..) | State::Waiting(_) | State::Masking(_), true) => {
                 self.free_slots.extend(state.slot());
-                State::Suspended(tail)
+                State::Suspended(state.tail())
             }
             (State::Suspended(tail), false) => State::Waiting(tail),
             (unchanged, _) => unchanged,
         };
+    }
+
+    /// Throws away what the pass about to be committed samples for a row, whose mask came too late.
+    ///
+    /// The shard has counted that sample in its penalties, so the sequence's next row is an admission.
+    pub fn sit_out(&mut self, id: SequenceId) {
+        let Some(index) = self.index(id) else { return };
+        self.counts.late_masks += 1;
+        let state = self.sequences[index].state;
+        self.sequences[index].state = state.slot().map_or(state, State::Masking);
+        if state.is_paused() {
+            self.set_paused(id, true);
+        }
+    }
+
+    pub fn masks_ready(&mut self, ids: Vec<SequenceId>) {
+        for id in ids {
+            if let Some(index) = self.index(id)
+                && let State::Masking(slot) = self.sequences[index].state
+            {
+                self.sequences[index].state = State::Admitted(slot, Tail::Own);
+            }
+        }
     }
 
     /// The next step, if there is any work. Its answer must be committed before anything else changes.
@@ -172,7 +215,11 @@ impl Scheduler {
         }
         // Images and text take turns.
         let encode = if mem::take(&mut self.just_encoded) { None } else { self.plan_encode(false) };
-        encode.or_else(|| self.plan_forward()).or_else(|| self.plan_encode(true))
+        let mut plan = encode.or_else(|| self.plan_forward()).or_else(|| self.plan_encode(true));
+        while plan.is_none() && self.break_deadlock() {
+            plan = self.plan_forward();
+        }
+        plan
     }
 
     pub fn take_updates(&mut self) -> Vec<(SequenceId, Update)> {
@@ -184,8 +231,9 @@ impl Scheduler {
     }
 
     pub fn load(&self) -> Load {
-        let running =
-            || self.sequences.iter().filter(|s| matches!(s.state, State::Running(_) | State::Paused(_)));
+        let is_running =
+            |s: &&Sequence| matches!(s.state, State::Running(_) | State::Masking(_) | State::Paused(_));
+        let running = || self.sequences.iter().filter(is_running);
         Load {
             queued: self.sequences.len() - running().count(),
             running: running().count(),
@@ -213,15 +261,16 @@ impl Scheduler {
             if sequence.state.is_paused() { State::Suspended(Tail::Own) } else { State::Waiting(Tail::Own) };
     }
 
-    fn preempt(&mut self, index: usize) {
-        self.counts.preemptions += 1;
-        self.release(index);
+    /// Ends a step's accounts.
+    fn settle(&mut self, elapsed: Duration) {
+        self.ledger.settle(self.sequences.iter().filter(|s| s.wants_step()).map(Sequence::owner), elapsed);
     }
 
     fn remove(&mut self, index: usize) {
         let followed = self.sequences[index].state == State::Following;
         self.release(index);
         let gone = self.sequences.remove(index);
+        self.ledger.close(gone.owner());
         // The next sibling takes over the prompt, unless an earlier one is computing it.
         if let Some(next_sibling) = self.sequences.get_mut(index)
             && Arc::ptr_eq(&next_sibling.request, &gone.request)

@@ -7,6 +7,7 @@ use tengen_proto::{Admission, BLOCK_TOKENS, BlockId, Sampling, Token};
 
 use super::blocks::{BlockHash, BlockPool};
 use super::draft::Drafter;
+use super::ledger::Owner;
 use super::state::{State, Tail};
 use crate::Image;
 
@@ -21,6 +22,9 @@ pub struct Request {
     pub max_tokens: usize,
     pub eos_ids: Vec<u32>,
     pub score_prompt: bool,
+    pub owner: Owner,
+    /// The root of the chain of block hashes.
+    pub salt: BlockHash,
 }
 
 /// Consecutive positions that take consecutive features of one image.
@@ -58,8 +62,12 @@ pub struct Sequence {
     pub computed: usize,
     pub blocks: Vec<BlockId>,
     pub state: State,
-    /// How many younger sequences were admitted while this one was first in the queue.
+    /// How many other sequences were admitted while this one was first in the queue.
     pub passed: u32,
+    /// The step at which it last got a slot, and its length then.
+    pub admitted: (u64, usize),
+    /// The last step in which it had a row.
+    pub last_step: u64,
     /// Tokens of the gap that the step being planned will compute.
     pub planned: usize,
     /// The prompt's scores so far, until they are complete.
@@ -82,6 +90,8 @@ impl Sequence {
             blocks: Vec::new(),
             state: State::Following,
             passed: 0,
+            admitted: (0, 0),
+            last_step: 0,
             planned: 0,
             scores: request.score_prompt.then(Vec::new),
             reached: 0,
@@ -90,6 +100,10 @@ impl Sequence {
             hashes: Vec::new(),
             request,
         }
+    }
+
+    pub fn owner(&self) -> Owner {
+        self.request.owner
     }
 
     pub fn generated(&self) -> usize {
@@ -109,6 +123,16 @@ impl Sequence {
         matches!(self.state, State::Admitted(..) | State::Running(_))
     }
 
+    /// Whether it has a slot and a reader.
+    pub fn is_seated(&self) -> bool {
+        self.state.slot().is_some() && !self.state.is_paused()
+    }
+
+    /// Whether it could use a step, if it had the room.
+    pub fn wants_step(&self) -> bool {
+        self.is_active() || matches!(self.state, State::Waiting(_))
+    }
+
     /// Whether it is past its prefill, and yields a token with every step.
     pub fn is_decoding(&self) -> bool {
         self.is_active() && self.generated() > 0 && self.gap() == 1
@@ -124,8 +148,19 @@ impl Sequence {
             + usize::from(self.state.tail() == Tail::Borrowed)
     }
 
+    /// The blocks that its admission counted on, and that it has yet to take.
+    pub fn promised_blocks(&self) -> usize {
+        if self.is_active() { self.blocks_short_of(self.goal()) } else { 0 }
+    }
+
     pub fn next_features(&self) -> Option<FeatureRun<'_>> {
         self.request.feature_runs(self.computed..self.goal()).next()
+    }
+
+    /// The bytes of pixels in the images that it has yet to read.
+    pub fn pixels_left(&self) -> usize {
+        let is_ahead = |image: &&Image| image.spans.last().is_some_and(|span| span.end > self.computed);
+        self.request.images.iter().filter(is_ahead).map(|image| image.chunk.pixels.len()).sum()
     }
 
     /// The indexes of the blocks that it lacks and could take from the cache. Those whose logits it needs are left out.
@@ -139,7 +174,7 @@ impl Sequence {
         while self.hashes.len() <= index {
             let range = self.hashes.len() * BLOCK_TOKENS..(self.hashes.len() + 1) * BLOCK_TOKENS;
             let mut hasher = blake3::Hasher::new();
-            hasher.update(self.hashes.last().unwrap_or(&[0; 32]));
+            hasher.update(self.hashes.last().unwrap_or(&self.request.salt));
             for token in &self.tokens[range.clone()] {
                 hasher.update(&token.to_le_bytes());
             }

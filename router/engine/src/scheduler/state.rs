@@ -11,6 +11,8 @@ pub enum State {
     /// Has a slot. Its first row will send the shards its sampling state.
     Admitted(SlotId, Tail),
     Running(SlotId),
+    /// Sits out steps until its grammar's mask is ready.
+    Masking(SlotId),
     /// Its reader has fallen behind, and it keeps its slot until another sequence needs it.
     Paused(SlotId),
     /// Paused, without a slot.
@@ -27,7 +29,9 @@ pub enum Tail {
 impl State {
     pub fn slot(self) -> Option<SlotId> {
         match self {
-            Self::Admitted(slot, _) | Self::Running(slot) | Self::Paused(slot) => Some(slot),
+            Self::Admitted(slot, _) | Self::Running(slot) | Self::Masking(slot) | Self::Paused(slot) => {
+                Some(slot)
+            }
             Self::Following | Self::Waiting(_) | Self::Suspended(_) => None,
         }
     }
@@ -36,8 +40,11 @@ impl State {
         matches!(self, Self::Paused(_) | Self::Suspended(_))
     }
 
-    pub fn tail(mut self) -> Tail {
-        self.own_tail()
+    pub fn tail(self) -> Tail {
+        match self {
+            Self::Waiting(tail) | Self::Admitted(_, tail) | Self::Suspended(tail) => tail,
+            _ => Tail::Own,
+        }
     }
 
     /// Makes the tail the sequence's own, and returns what it was.
@@ -46,7 +53,7 @@ impl State {
             Self::Waiting(tail) | Self::Admitted(_, tail) | Self::Suspended(tail) => {
                 std::mem::replace(tail, Tail::Own)
             }
-            Self::Following | Self::Running(_) | Self::Paused(_) => Tail::Own,
+            _ => Tail::Own,
         }
     }
 }

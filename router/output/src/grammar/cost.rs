@@ -1,5 +1,5 @@
-//! Estimates the work of compiling a schema. The compiler cannot be interrupted, and some small
-//! schemas would keep it busy for hours, so they are refused beforehand.
+//! Estimates the work of compiling a schema. Some small schemas would keep the compiler busy for hours,
+//! and are refused at once, with advice.
 
 use std::collections::HashMap;
 

@@ -1,21 +1,22 @@
 //! Finds the keyword behind a failure of the grammar compiler, whose errors do not say where they arose.
 
-use std::time::Instant;
-
 use serde_json::Value;
 
 use super::schema::{Schema, subschemas};
 
-/// Compiles ever smaller parts of `schema`, until `deadline`. `None` if the schema compiles.
+/// Compiles ever smaller parts of `schema`, while there is time. `None` if the schema compiles.
 pub(super) fn diagnose(
     schema: &Schema,
     compile: impl Fn(Value) -> Result<(), String>,
-    deadline: Instant,
+    in_time: impl Fn() -> bool,
 ) -> Option<String> {
-    let mut reason = compile(schema.json.clone()).err()?;
+    let mut reason = compile(schema.json.clone()).err().filter(|_| in_time())?;
     // `false` is a valid way to forbid a property, so it is never the fault.
     let failure = |part: &Value| {
-        (part.is_object() && Instant::now() < deadline).then(|| compile(schema.part(part)).err()).flatten()
+        (part.is_object() && in_time())
+            .then(|| compile(schema.part(part)).err())
+            .flatten()
+            .filter(|_| in_time())
     };
 
     // Definitions are numbered as they are met, so the last that fails is the deepest.
@@ -34,9 +35,7 @@ pub(super) fn diagnose(
         .filter(|keyword| {
             let mut without = part.clone();
             without.as_object_mut().map(|keywords| keywords.shift_remove(*keyword));
-            !["type", "$defs"].contains(&keyword.as_str())
-                && failure(&without).is_none()
-                && Instant::now() < deadline
+            !["type", "$defs"].contains(&keyword.as_str()) && failure(&without).is_none() && in_time()
         })
         .map(|keyword| format!("`{keyword}`"))
         .collect();

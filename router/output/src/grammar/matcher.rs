@@ -1,13 +1,18 @@
 //! Compiles grammars against the model's tokens, and follows one through a reply.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use llguidance::ParserFactory;
-use llguidance::api::TopLevelGrammar;
+use llguidance::api::{StopReason, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{ParserFactory, TokenParser, panic_utils};
 use tengen_prompt::excerpt;
 
 use crate::Vocabulary;
+
+/// What a parser keeps for each item of its table and for each token, with the slack of its lists.
+const ITEM_BYTES: usize = 16;
+const TOKEN_BYTES: usize = 256;
 
 /// The trie of all tokens, and what the compiler works out from it once.
 pub(crate) struct Compiler(ParserFactory);
@@ -29,7 +34,15 @@ impl Compiler {
 
         // An approximate tokenizer makes llguidance force no tokens. The model then spells fixed text
         // its own way, and a pattern like `a{1000000}` costs one step's work at each step.
-        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        Self::for_tokens(Arc::new(ApproximateTokEnv::new(trie)))
+    }
+
+    /// Ready at once. A grammar takes about as long to compile for it as for a real vocabulary.
+    pub fn for_single_bytes() -> Result<Self, String> {
+        Self::for_tokens(ApproximateTokEnv::single_byte_env())
+    }
+
+    fn for_tokens(tokens: TokEnv) -> Result<Self, String> {
         let mut factory = ParserFactory::new_simple(&tokens).map_err(one_line)?;
         let limits = factory.quiet().limits_mut();
         limits.verbose_errors = false;
@@ -42,34 +55,75 @@ impl Compiler {
     }
 
     pub fn compile(&self, grammar: TopLevelGrammar) -> Result<Matcher, String> {
-        let mut matcher =
-            Matcher(llguidance::Matcher::new(Ok(self.0.create_parser(grammar).map_err(one_line)?)));
-        matcher.0.compute_mask_or_eos().map_err(one_line)?;
+        let mut parser = self.0.create_parser(grammar).map_err(one_line)?;
+        parser.start_without_prompt();
+        let own_bytes = TOKEN_BYTES + parser.parser.stats().all_items * ITEM_BYTES;
+        let mut matcher = Matcher { parser: Ok(parser), grammar_bytes: 0, lexer_bytes: 0, own_bytes };
+        matcher.mask()?;
         Ok(matcher)
     }
 }
 
-/// Where one choice stands in its grammar. Clones advance independently.
+/// Where one choice stands in its grammar. Clones advance independently, but share a lexer and its lock.
 #[derive(Clone)]
-pub struct Matcher(llguidance::Matcher);
+pub struct Matcher {
+    /// The first error is final.
+    parser: Result<TokenParser, String>,
+    pub(super) grammar_bytes: usize,
+    lexer_bytes: usize,
+    own_bytes: usize,
+}
 
 impl Matcher {
     /// Bit `id % 8` of byte `id / 8` is set if token `id` may come next. When the text is complete,
     /// only the end-of-sequence tokens may.
     pub fn mask(&mut self) -> Result<Vec<u8>, String> {
-        let mask = self.0.compute_mask_or_eos().map_err(one_line)?;
-        let mut bytes = Vec::with_capacity(mask.as_slice().len() * 4);
-        mask.as_slice().iter().for_each(|word| bytes.extend_from_slice(&word.to_le_bytes()));
-        Ok(bytes)
+        let mask;
+        (mask, self.lexer_bytes) = self.step(|parser| {
+            let mask = match parser.stop_reason() {
+                StopReason::NotStopped => parser.compute_mask().map_err(one_line)?,
+                _ => parser.token_env.tok_trie().eos_token_set(),
+            };
+            Ok((mask, parser.parser.lexer_stats().num_bytes))
+        })?;
+        Ok(mask.as_slice().iter().flat_map(|word| word.to_le_bytes()).collect())
     }
 
     /// Moves past a token that the last mask allowed.
     pub fn accept(&mut self, token: u32) -> Result<(), String> {
-        // With `ignore_eos`, end-of-sequence tokens keep coming.
-        if self.0.is_stopped() && !self.0.is_error() {
-            return Ok(());
-        }
-        self.0.consume_token(token).map_err(one_line)
+        self.own_bytes += self.step(|parser| {
+            // With `ignore_eos`, end-of-sequence tokens keep coming.
+            if parser.stop_reason() != StopReason::NotStopped {
+                return Ok(0);
+            }
+            let before = parser.parser.stats().all_items;
+            parser.consume_token(token).map_err(one_line)?;
+            let items = parser.parser.stats().all_items - before;
+            parser.check_stop().map_err(one_line)?;
+            Ok(TOKEN_BYTES + items * ITEM_BYTES)
+        })?;
+        Ok(())
+    }
+
+    /// An estimate of the memory that it shares with its clones. It grows as they meet new states.
+    pub fn shared_bytes(&self) -> usize {
+        self.grammar_bytes + self.lexer_bytes
+    }
+
+    /// An estimate of the memory that it has to itself. It grows with each token.
+    pub fn own_bytes(&self) -> usize {
+        self.own_bytes
+    }
+
+    /// A clone with a lexer of its own.
+    pub(super) fn detached(&self) -> Self {
+        Self { parser: self.parser.as_ref().map(TokenParser::deep_clone).map_err(String::clone), ..*self }
+    }
+
+    fn step<T>(&mut self, step: impl FnOnce(&mut TokenParser) -> Result<T, String>) -> Result<T, String> {
+        let parser = self.parser.as_mut().map_err(|error| error.clone())?;
+        let outcome = panic_utils::catch_unwind(AssertUnwindSafe(|| Ok(step(parser))));
+        outcome.map_err(one_line).flatten().inspect_err(|error| self.parser = Err(error.clone()))
     }
 }
 

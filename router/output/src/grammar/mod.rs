@@ -1,6 +1,8 @@
 //! What a reply must look like, as a grammar over its tokens.
 
 mod analysis;
+mod builder;
+mod cache;
 mod calls;
 mod cost;
 mod diagnose;
@@ -10,27 +12,26 @@ mod lark;
 mod matcher;
 mod references;
 mod schema;
+mod trial;
 
-use std::time::{Duration, Instant};
-
+pub(crate) use builder::Builder;
+pub use builder::{Attempt, Effort};
 pub(crate) use calls::plain_text;
 use cost::{MAX_COST, cost};
 pub(crate) use kinds::Kinds;
 use lark::{ANYTHING, Lark, literal};
-pub(crate) use matcher::Compiler;
+use llguidance::api::TopLevelGrammar;
 pub use matcher::Matcher;
 pub(crate) use schema::Schema;
 use serde_json::{Value, json};
 use tengen_prompt::CallPlan;
 use tengen_prompt::formats::{CallBody, ReasoningFormat};
+pub use trial::run_trials;
 
 use crate::reasoning::Thinking;
 use crate::{Error, Result};
 
 const MAX_REGEX_BYTES: usize = 64 << 10;
-
-/// How long the search for the keyword at fault may go on.
-const DIAGNOSIS_TIME: Duration = Duration::from_secs(2);
 
 /// The form that an answer must take.
 #[derive(Clone, Debug, PartialEq)]
@@ -54,7 +55,8 @@ pub(crate) struct Grammar<'a> {
 }
 
 impl Grammar<'_> {
-    pub fn compile(&self, compiler: &Compiler) -> Result<Matcher> {
+    /// The compiler's input, and the answer's schema if it has one.
+    fn write(&self) -> Result<(TopLevelGrammar, Option<Schema>)> {
         let answer = match self.format {
             Some(Format::JsonObject) => Some(Schema::new(&json!({"type": "object"}))),
             Some(Format::Schema(schema)) => Some(Schema::new(schema)),
@@ -75,8 +77,7 @@ impl Grammar<'_> {
             }
         }
         let start = format!("{} ({})", self.reasoning_block(&mut lark), options.join(" | "));
-        let grammar = lark.finish(&start);
-        compiler.compile(grammar).map_err(|reason| self.diagnose(answer.as_ref(), reason, compiler))
+        Ok((lark.finish(&start), answer))
     }
 
     fn check_cost(&self, answer: Option<&Schema>) -> Result<()> {
@@ -140,25 +141,33 @@ impl Grammar<'_> {
     }
 
     /// Turns the compiler's `reason` into an error that says where the request is at fault.
-    fn diagnose(&self, answer: Option<&Schema>, reason: String, compiler: &Compiler) -> Error {
-        let deadline = Instant::now() + DIAGNOSIS_TIME;
-        let diagnose = |schema| diagnose::diagnose(schema, |part| compile_alone(part, compiler), deadline);
+    fn diagnose(
+        &self,
+        answer: Option<&Schema>,
+        reason: &str,
+        compile: impl Fn(TopLevelGrammar) -> Result<(), String>,
+        in_time: impl Fn() -> bool,
+    ) -> Error {
+        let compile_alone = |schema| {
+            let mut lark = Lark::default();
+            let start = lark.json(schema);
+            compile(lark.finish(&start))
+        };
+        let diagnose = |schema| diagnose::diagnose(schema, compile_alone, &in_time);
         if let Some(fault) = answer.and_then(diagnose) {
             return Error::Format(fault);
         }
         let functions = self.calls.iter().flat_map(|calls| &calls.functions).zip(self.arguments);
-        let mut in_time = functions.take_while(|_| Instant::now() < deadline);
-        let fault = in_time.find_map(|(tool, schema)| Some(Error::parameters(tool, diagnose(schema)?)));
-        fault.unwrap_or_else(|| match (self.format, self.calls) {
+        let mut functions = functions.take_while(|_| in_time());
+        let fault = functions.find_map(|(tool, schema)| Some(Error::parameters(tool, diagnose(schema)?)));
+        fault.unwrap_or_else(|| self.refusal(reason))
+    }
+
+    fn refusal(&self, reason: &str) -> Error {
+        match (self.format, self.calls) {
             (Some(Format::Regex(_)), _) => Error::Format(format!("the regex cannot be enforced: {reason}")),
             (_, Some(_)) => Error::tools("tools", format!("cannot be enforced together: {reason}")),
             _ => Error::Format(format!("the schema cannot be enforced: {reason}")),
-        })
+        }
     }
-}
-
-fn compile_alone(schema: Value, compiler: &Compiler) -> Result<(), String> {
-    let mut lark = Lark::default();
-    let start = lark.json(schema);
-    compiler.compile(lark.finish(&start)).map(drop)
 }

@@ -2,20 +2,22 @@
 
 mod added;
 mod controls;
+mod pieces;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use added::AddedTokens;
 pub(crate) use controls::Controls;
+use pieces::{PIECE_BYTES, Spanned};
 use tengen_jinja::Text;
-use tokenizers::{Model, Normalizer, OffsetType, PreTokenizedString, PreTokenizer, Token, Tokenizer};
+use tokenizers::{
+    Encoding, Model, Normalizer, OffsetType, PreTokenizedString, PreTokenizer, Token, Tokenizer,
+};
 
 use crate::{Error, Prompt, Result};
-
-/// Tokenizing takes about a hundred bytes of memory for each byte, so a longer text is first measured in windows.
-const HUGE_BYTES: usize = 1 << 20;
-const WINDOW_BYTES: usize = 64 << 10;
 
 pub(crate) struct Encoder {
     tokenizer: Arc<Tokenizer>,
@@ -44,47 +46,44 @@ impl Encoder {
         &self.tokenizer
     }
 
-    /// Fills in the text, the tokens and their offsets.
-    pub fn encode(&self, text: Text, controls: &Controls) -> Result<Prompt> {
-        let tokens = self.tokenize(&text, controls).map_err(|error| Error::Tokenizer(error.to_string()))?;
-        let (tokens, offsets) = tokens.into_iter().unzip();
-        Ok(Prompt { text: text.into_string(), tokens, offsets, ..Prompt::default() })
+    /// Fills in the text, the tokens and their offsets. A long text is refused as soon as it passes `limit`.
+    pub fn encode(&self, text: Text, limit: usize, controls: &Controls) -> Result<Prompt> {
+        let tokens = self.tokenize_from(&text, 0, limit, controls)?;
+        Ok(prompt(text, tokens))
     }
 
-    /// Like `encode`, but may skip the start of a huge text, well before its last `count` tokens.
+    /// Like `encode`, but may skip the start of a long text, well before its last `count` tokens.
     pub fn encode_tail(&self, text: Text, count: usize, controls: &Controls) -> Result<Prompt> {
-        if text.len() <= HUGE_BYTES {
-            return self.encode(text, controls);
-        }
         let (mut start, mut tokens) = (text.len(), 0);
-        while start > 0 && tokens <= count.saturating_mul(2) {
-            let end = start;
-            start = text.floor_char_boundary(end.saturating_sub(WINDOW_BYTES));
-            tokens += self.count(&text[start..end])?;
-        }
-        let tail = self.encode(text.slice(start..text.len()), controls)?;
-        let offsets = tail.offsets.iter().map(|bytes| bytes.start + start..bytes.end + start).collect();
-        Ok(Prompt { text: text.into_string(), offsets, ..tail })
-    }
-
-    /// Refuses a huge text as soon as its start alone is far over the limit.
-    pub fn refuse_if_huge(&self, text: &str, limit: usize) -> Result<()> {
-        let (mut end, mut tokens) = (0, 0);
-        while text.len() > HUGE_BYTES && end < text.len() && limit < text.len() {
-            let start = end;
-            end = text.ceil_char_boundary(start + WINDOW_BYTES);
-            tokens += self.count(&text[start..end])?;
-            if tokens / 2 > limit {
-                let tokens = (tokens as f64 * text.len() as f64 / end as f64) as usize;
-                return Err(Error::TooLong { tokens, limit, estimated: true });
+        while start > PIECE_BYTES && tokens <= count.saturating_mul(2) {
+            if text.len() - start >= pieces::max_bytes(count) {
+                match tokens > count {
+                    true => break,
+                    false => return self.encode(text, count, controls),
+                }
             }
+            let end = start;
+            start = text.floor_char_boundary(end - PIECE_BYTES);
+            tokens += self.tokenize(&text, start..end, controls)?.len();
         }
-        Ok(())
+        let tokens =
+            self.tokenize_from(&text, if start > PIECE_BYTES { start } else { 0 }, usize::MAX, controls)?;
+        Ok(prompt(text, tokens))
     }
 
-    fn count(&self, text: &str) -> Result<usize> {
-        let encoding = self.tokenizer.encode_fast(text, false);
-        encoding.map(|encoding| encoding.len()).map_err(|error| Error::Tokenizer(error.to_string()))
+    fn tokenize_from(
+        &self,
+        text: &Text,
+        start: usize,
+        limit: usize,
+        controls: &Controls,
+    ) -> Result<Vec<Spanned>> {
+        let shift = |bytes: Range<usize>| start + bytes.start..start + bytes.end;
+        let tail = (start > 0).then(|| text.slice(start..text.len()));
+        let text = tail.as_ref().unwrap_or(text);
+        let tokens =
+            pieces::tokenize(text, limit, PIECE_BYTES, |piece| self.tokenize(text, piece, controls))?;
+        Ok(tokens.into_iter().map(|token| Spanned { bytes: shift(token.bytes), ..token }).collect())
     }
 
     /// How many tokens `add_bos` and `add_eos` add at most.
@@ -104,11 +103,29 @@ impl Encoder {
         prompt.offsets.resize(prompt.tokens.len(), prompt.text.len()..prompt.text.len());
     }
 
-    /// The library's own stages over the whole text. Encoding the client's text apart would change how it joins
-    /// its neighbours, and give each part the prefix space of a SentencePiece tokenizer.
-    fn tokenize(&self, text: &Text, controls: &Controls) -> tokenizers::Result<Vec<(u32, Range<usize>)>> {
-        let allowed = |id, bytes| controls.allow(id, text.spans_in(bytes));
-        let mut splits = PreTokenizedString::from(text.as_str());
+    fn tokenize(&self, text: &Text, piece: Range<usize>, controls: &Controls) -> Result<Vec<Spanned>> {
+        let shift = |bytes: Range<usize>| piece.start + bytes.start..piece.start + bytes.end;
+        let allowed = |id, bytes| controls.allow(id, text.spans_in(shift(bytes)));
+        let encoding = self.run_stages(&text[piece.clone()], allowed, controls);
+        let encoding = encoding.map_err(|error| Error::Tokenizer(error.to_string()))?;
+        let words = encoding.get_word_ids();
+        let token = |(index, (&id, &(start, end))): (usize, _)| Spanned {
+            id,
+            bytes: shift(start..end),
+            starts_word: index == 0 || words[index - 1] != words[index],
+        };
+        Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).enumerate().map(token).collect())
+    }
+
+    /// The library's own stages, over the template's text and the client's together. Encoding the client's apart
+    /// would change how it joins its neighbours, and give each part the prefix space of a SentencePiece tokenizer.
+    fn run_stages(
+        &self,
+        text: &str,
+        allowed: impl Fn(u32, Range<usize>) -> bool,
+        controls: &Controls,
+    ) -> tokenizers::Result<Encoding> {
+        let mut splits = PreTokenizedString::from(text);
         splits.split(|_, split| self.verbatim.split(split, &allowed))?;
         splits.split(|_, mut split| {
             if let Some(normalizer) = self.tokenizer.get_normalizer() {
@@ -136,9 +153,7 @@ impl Encoder {
             }
             Ok(tokens)
         })?;
-        let encoding = splits.into_encoding(None, 0, OffsetType::Byte)?;
-        let offsets = encoding.get_offsets().iter().map(|&(start, end)| start..end);
-        Ok(encoding.get_ids().iter().copied().zip(offsets).collect())
+        splits.into_encoding(None, 0, OffsetType::Byte)
     }
 
     /// Tokenizes one character at a time.
@@ -157,4 +172,9 @@ impl Encoder {
         }
         Ok(tokens)
     }
+}
+
+fn prompt(text: Text, tokens: Vec<Spanned>) -> Prompt {
+    let (tokens, offsets) = tokens.into_iter().map(|token| (token.id, token.bytes)).unzip();
+    Prompt { text: text.into_string(), tokens, offsets, ..Prompt::default() }
 }

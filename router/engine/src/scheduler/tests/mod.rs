@@ -2,11 +2,12 @@
 //! every step, and compares every event with what an uncached, unbatched model gives.
 
 mod behaviour;
+mod fairness;
 mod shard;
 mod simulation;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     ops::Range,
     sync::Arc,
     time::Duration,
@@ -15,7 +16,7 @@ use std::{
 use tengen_proto::{BLOCK_TOKENS, Forward, ImageChunk, Sampling, Token};
 
 use self::shard::{FakeShard, expected};
-use super::{Plan, Request, Scheduler, SequenceId, Settings, State, Update};
+use super::{CallId, CallerId, Owner, Plan, Request, Scheduler, SequenceId, Settings, State, Update};
 use crate::{Event, Image};
 
 const ROOMY: Settings = Settings {
@@ -37,7 +38,12 @@ fn request(theme: u32, length: usize, max_tokens: usize) -> Request {
     let word =
         |position: u32| (position * position / 7 + theme * (position + 1) + theme / 24) % shard::VOCABULARY;
     let prompt = Arc::new((0..length as u32).map(word).collect());
-    Request { prompt, images: Vec::new(), max_tokens, eos_ids: Vec::new(), score_prompt: false }
+    let (images, eos_ids, owner, salt) = Default::default();
+    Request { prompt, images, max_tokens, eos_ids, score_prompt: false, owner, salt }
+}
+
+fn owner(caller: u64, call: u64) -> Owner {
+    Owner { caller: CallerId(caller), call: CallId(call), priority: 0 }
 }
 
 fn respell(request: &mut Request, position: usize, token: u32) {
@@ -59,6 +65,8 @@ struct Reader {
     expected: Vec<Token>,
     /// When each token came.
     times: Vec<Duration>,
+    /// The step that brought each token.
+    steps: Vec<usize>,
     cached_tokens: usize,
     outcome: Option<Result<(), String>>,
 }
@@ -78,6 +86,8 @@ struct Bench {
     now: Duration,
     /// The tokens in each forward pass so far.
     passes: Vec<usize>,
+    /// Constrained sequences whose mask is not ready.
+    slow_masks: BTreeSet<SequenceId>,
 }
 
 impl Bench {
@@ -90,6 +100,7 @@ impl Bench {
             slowness: 1.0,
             now: Duration::ZERO,
             passes: Vec::new(),
+            slow_masks: BTreeSet::new(),
         }
     }
 
@@ -117,6 +128,11 @@ impl Bench {
                 let (outputs, elapsed) = (self.shard.forward(forward), self.time(forward));
                 self.now += elapsed;
                 self.passes.push(forward.rows.iter().map(|row| row.token_ids.len()).sum());
+                for (&id, row) in ids.iter().zip(&forward.rows) {
+                    if row.masked && self.slow_masks.contains(&id) {
+                        self.scheduler.sit_out(id);
+                    }
+                }
                 self.scheduler.commit_forward(forward, ids, outputs, elapsed);
             }
             Some(Plan::Encode(encode, hash)) => {
@@ -124,16 +140,24 @@ impl Bench {
                 self.now += elapsed;
                 self.scheduler.commit_encode(hash, encode.pieces, &answer, elapsed);
             }
-            None => assert!(
-                self.scheduler.sequences.iter().all(|s| s.state.is_paused() || s.state == State::Following),
-                "deadlock"
-            ),
+            None => {
+                let sequences = &self.scheduler.sequences;
+                let masking = sequences.iter().any(|s| matches!(s.state, State::Masking(_)));
+                assert!(
+                    masking || sequences.iter().all(|s| s.state.is_paused() || s.state == State::Following),
+                    "deadlock"
+                )
+            }
         }
         self.audit();
         for (id, update) in self.scheduler.take_updates() {
             self.read(id, update);
         }
         plan.is_some()
+    }
+
+    fn finish_masks(&mut self) {
+        self.scheduler.masks_ready(std::mem::take(&mut self.slow_masks).into_iter().collect());
     }
 
     fn run_until(&mut self, done: impl Fn(&Self) -> bool) {
@@ -168,13 +192,13 @@ impl Bench {
         assert_eq!(reader.outcome, None, "{update:?} after the end");
         match update {
             Update::Started => {}
-            Update::Event { event: Event::Scores(scores), .. } => {
-                assert_eq!(Some(scores), reader.scores.take())
-            }
+            Update::Scores { scores, .. } => assert_eq!(Some(scores), reader.scores.take().map(Arc::new)),
+            Update::Event { event: Event::Scores(_), .. } => panic!("scores are shared"),
             Update::Event { event: Event::Token { token, finish }, cached_tokens } => {
                 assert_eq!(reader.scores, None);
                 assert_eq!(token, reader.expected[reader.times.len()], "{id:?}");
                 reader.times.push(self.now);
+                reader.steps.push(self.passes.len());
                 reader.cached_tokens = cached_tokens;
                 assert_eq!(finish.is_some(), reader.times.len() == reader.expected.len());
             }

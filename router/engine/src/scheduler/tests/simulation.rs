@@ -1,15 +1,17 @@
 //! Random traffic on small caches, for thousands of steps.
 
+use std::{collections::BTreeMap, time::Duration};
+
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use tengen_proto::{BLOCK_TOKENS, Sampling};
 
 use super::{
-    Bench, ROOMY, picture, request, respell,
+    Bench, ROOMY, owner, picture, request, respell,
     shard::{BROKEN_PICTURE, POISON},
 };
-use crate::scheduler::{Counts, SequenceId, Settings};
+use crate::scheduler::{CallId, Counts, Owner, SequenceId, Settings, ledger::STARVATION};
 
-const SEEDS: u64 = 24;
+const SEEDS: u64 = 48;
 const STEPS: usize = 1500;
 
 fn settings(rng: &mut StdRng) -> Settings {
@@ -26,7 +28,7 @@ fn settings(rng: &mut StdRng) -> Settings {
 }
 
 /// Returns the ids of a new job's choices, and whether it is bound to fail.
-fn submit(bench: &mut Bench, rng: &mut StdRng) -> (Vec<SequenceId>, bool) {
+fn submit(bench: &mut Bench, rng: &mut StdRng, owner: Owner) -> (Vec<SequenceId>, bool) {
     let room = (bench.scheduler.settings.blocks * BLOCK_TOKENS).min(260);
     let length = if rng.random_bool(0.2) { 32 + rng.random_range(0..3) } else { rng.random_range(1..room) };
     let mut request = request(rng.random_range(0..3), length, rng.random_range(0..=(room - length).min(90)));
@@ -35,6 +37,7 @@ fn submit(bench: &mut Bench, rng: &mut StdRng) -> (Vec<SequenceId>, bool) {
     }
     request.eos_ids.extend(rng.random_bool(0.3).then_some(7));
     request.score_prompt = rng.random_bool(0.2);
+    (request.owner, request.salt) = (owner, [rng.random_bool(0.1).into(); 32]);
 
     let (mut start, mut doomed) = (rng.random_range(0..3) * 20, false);
     while rng.random_bool(0.4) {
@@ -61,13 +64,47 @@ fn submit(bench: &mut Bench, rng: &mut StdRng) -> (Vec<SequenceId>, bool) {
     ((first.0..first.0 + count).map(SequenceId).collect(), doomed)
 }
 
+/// A quarter of the runs have one call, and the others a few callers whose calls have one or more jobs.
+fn next_owner(last: Owner, seed: u64, rng: &mut StdRng) -> Owner {
+    if seed.is_multiple_of(4) || rng.random_bool(0.2) {
+        return last;
+    }
+    let priority = if rng.random_bool(0.2) { rng.random_range(-1..=1) } else { 0 };
+    Owner { priority, ..owner(rng.random_range(0..seed % 4), last.call.0 + 1) }
+}
+
+/// Checks that every call that wants steps keeps getting further.
+#[derive(Default)]
+struct StarvationAudit(BTreeMap<CallId, ((usize, usize), Duration)>);
+
+impl StarvationAudit {
+    fn check(&mut self, bench: &Bench) {
+        let mut calls = BTreeMap::<CallId, (usize, usize, bool)>::new();
+        for sequence in &bench.scheduler.sequences {
+            let (sequences, progress, wanting) = calls.entry(sequence.owner().call).or_default();
+            *sequences += 1;
+            *progress += sequence.reached + sequence.tokens.len();
+            *wanting |= sequence.wants_step();
+        }
+        self.0.retain(|call, _| calls.get(call).is_some_and(|&(.., wanting)| wanting));
+        for (call, (sequences, progress, _)) in calls {
+            let (seen, since) = self.0.entry(call).or_insert(((sequences, progress), bench.now));
+            if *seen != (sequences, progress) {
+                (*seen, *since) = ((sequences, progress), bench.now);
+            }
+            assert!(bench.now - *since < 2 * STARVATION, "{call:?} starves");
+        }
+    }
+}
+
 fn simulate(seed: u64) -> Counts {
     let mut rng = StdRng::seed_from_u64(seed);
     let mut bench = Bench::new(settings(&mut rng));
-    let mut must_succeed = Vec::new();
+    let (mut must_succeed, mut owner, mut audit) = (Vec::new(), Owner::default(), StarvationAudit::default());
     for _ in 0..STEPS {
         while bench.scheduler.sequences.len() < 24 && rng.random_bool(0.08) {
-            let (ids, doomed) = submit(&mut bench, &mut rng);
+            owner = next_owner(owner, seed, &mut rng);
+            let (ids, doomed) = submit(&mut bench, &mut rng, owner);
             must_succeed.extend(ids.into_iter().filter(|_| !doomed));
         }
         if let Some(sequence) = bench.scheduler.sequences.choose(&mut rng) {
@@ -77,10 +114,17 @@ fn simulate(seed: u64) -> Counts {
                 must_succeed.retain(|&other| other != id);
             } else if sequence.generated() > 0 && rng.random_bool(0.2) {
                 bench.scheduler.set_paused(id, !paused);
+            } else if sequence.constrained {
+                bench.slow_masks.insert(id);
             }
         }
+        if rng.random_bool(0.1) {
+            bench.finish_masks();
+        }
         bench.step();
+        audit.check(&bench);
     }
+    bench.finish_masks();
     bench.readers.keys().for_each(|&id| bench.scheduler.set_paused(id, false));
     bench.finish_all();
     assert_eq!(bench.scheduler.load().blocks.used, 0);
@@ -96,6 +140,7 @@ fn random_traffic_gets_the_answers_of_a_cold_run() {
     let total = |count: fn(&Counts) -> u64| runs.iter().map(count).sum::<u64>();
     // A simulation that never met the hard cases would prove nothing.
     assert!(total(|counts| counts.preemptions) > 100);
+    assert!(total(|counts| counts.late_masks) > 100);
     assert!(total(|counts| counts.cached_tokens) > 1000);
     assert!(total(|counts| counts.encoded_images) > 100);
     assert!(total(|counts| counts.accepted_tokens) > 100);

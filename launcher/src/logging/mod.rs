@@ -1,16 +1,33 @@
 //! Writes the log to stderr, as text or as JSON lines.
 
+mod queue;
+
 use std::backtrace::{Backtrace, BacktraceStatus};
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::{env, panic};
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 
-pub fn init(json: bool) {
+use self::queue::Stderr;
+
+/// Dropping it writes what is left of the log, if its reader is quick enough.
+pub struct Log;
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        queue::flush();
+    }
+}
+
+/// A `queued` log never blocks. Otherwise its lines keep their place among a command's other output.
+pub fn init(json: bool, queued: bool) -> Log {
+    if queued {
+        queue::start();
+    }
     let filter = EnvFilter::builder().parse_lossy(directives(&env::var("LOG_LEVEL").unwrap_or_default()));
     let log =
-        tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).log_internal_errors(false);
+        tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| Stderr).log_internal_errors(false);
     if json {
         log.json().flatten_event(true).init();
     } else {
@@ -24,6 +41,7 @@ pub fn init(json: bool) {
         let backtrace = backtrace.map(tracing::field::display);
         tracing::error!(backtrace, "A thread {}", panic.to_string().replace('\n', " "));
     }));
+    Log
 }
 
 /// The reason for exiting is written whatever the level.
@@ -31,7 +49,7 @@ pub fn fatal(line: &str, in_the_log: bool) {
     if in_the_log && tracing::enabled!(tracing::Level::ERROR) {
         tracing::error!("{line}");
     } else {
-        eprintln!("error: {line}");
+        let _ = Stderr.write_all(format!("error: {line}\n").as_bytes());
     }
 }
 
