@@ -31,6 +31,7 @@ EVERYTHING: Json = {
     "gpus": 4,
     "hfToken": {"existingSecret": "hub"},
     "apiKey": {"value": "key"},
+    "apiKeysFile": {"existingSecret": "team"},
     "cache": {"size": "100Gi", "storageClass": "fast"},
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
     "autoscaling": {"enabled": True},
@@ -114,7 +115,10 @@ class Pod:
                 secret = self.secrets[variable["valueFrom"]["secretKeyRef"]["key"]]
                 environment[variable["name"]] = base64.b64decode(secret).decode()
             else:
-                environment[variable["name"]] = mounts.get(variable["value"], variable["value"])
+                value = variable["value"]
+                folder, _, file = value.rpartition("/")
+                in_mount = f"{mounts[folder]}/{file}" if folder in mounts else value
+                environment[variable["name"]] = mounts.get(value, in_mount)
 
         command = [str(self.binary), *container["args"]]
         if os.geteuid() != 0:
@@ -149,7 +153,9 @@ def check_pod(binary: Path, root: Path) -> None:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     values = {"model": {"id": MODEL}, "apiKey": {"value": "key"}, "port": port, "drain": {"delay": 2}}
-    pod = Pod(render(values), binary, root)
+    pod = Pod(render(values | {"apiKeysFile": {"existingSecret": "team"}}), binary, root)
+    (secret,) = (volume for volume in pod.spec["volumes"] if "secret" in volume)
+    (root / secret["name"] / secret["secret"]["items"][0]["path"]).write_text("search:team-key\n")
 
     # A volume that an earlier pod has filled, which saves downloading the weights again.
     snapshot = Path(subprocess.check_output([binary, "download", "--model-id", MODEL], text=True).strip())
@@ -170,6 +176,7 @@ def check_pod(binary: Path, root: Path) -> None:
         assert call(f"{url}/v1/chat/completions", chat)[0] == 401
         status, answer = call(f"{url}/v1/chat/completions", chat, "key")
         assert status == 200 and b"Paris" in answer, answer
+        assert call(f"{url}/info", key="team-key")[0] == 200
 
         server.terminate()
         wait_for_status(readiness, 503, server)

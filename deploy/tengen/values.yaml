@@ -38,6 +38,10 @@ apiKey:
   existingSecret: ""
   key: api-key
   value: ""
+# A Secret with one `name:key` on each line. Running pods follow its changes.
+apiKeysFile:
+  existingSecret: ""
+  key: api-keys
 
 # The model cache. With neither a claim nor a size it is an emptyDir, which each new pod fills.
 cache:

@@ -1,6 +1,9 @@
 //! HTTP requests, with replies read as JSON, server-sent events or lines of JSON.
 
-use std::io::{BufRead, BufReader, Lines};
+use std::{
+    io::{BufRead, BufReader, Lines, Write},
+    net::TcpStream,
+};
 
 use reqwest::{
     Method,
@@ -58,9 +61,17 @@ impl Client {
     /// Posts a request that must get 200, and reads its events as they come. Dropping them hangs up.
     #[track_caller]
     pub fn stream(&self, path: &str, body: &Value) -> Events {
-        let response = self.request(Method::POST, path).json(body).send().unwrap();
-        assert_eq!(response.status(), 200, "{}", response.text().unwrap());
-        Events(BufReader::new(response).lines())
+        Events::of(self.request(Method::POST, path).json(body))
+    }
+
+    /// Sends a request and reads nothing. Dropping the connection hangs up.
+    pub fn send(&self, path: &str, body: impl ToString) -> TcpStream {
+        let (body, address) = (body.to_string(), self.address());
+        let headers =
+            format!("Host: {address}\r\nContent-Type: application/json\r\nContent-Length: {}", body.len());
+        let mut connection = TcpStream::connect(address).unwrap();
+        write!(connection, "POST {path} HTTP/1.1\r\n{headers}\r\n\r\n{body}").unwrap();
+        connection
     }
 
     /// The value of one series of `/metrics`, such as `tgi_request_failure{err="validation"}`.
@@ -120,6 +131,15 @@ impl Reply {
 
 /// The JSON events of an SSE or NDJSON stream, less comments and `[DONE]`. A cut connection panics.
 pub struct Events(Lines<BufReader<Response>>);
+
+impl Events {
+    #[track_caller]
+    pub fn of(request: RequestBuilder) -> Self {
+        let response = request.send().unwrap();
+        assert_eq!(response.status(), 200, "{}", response.text().unwrap());
+        Self(BufReader::new(response).lines())
+    }
+}
 
 impl Iterator for Events {
     type Item = Value;

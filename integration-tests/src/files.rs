@@ -7,6 +7,9 @@ use std::{
 };
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+use serde_json::Value;
 use tempfile::TempDir;
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -50,6 +53,30 @@ pub fn copy_model(folder: impl AsRef<Path>) -> TempDir {
         fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
     }
     copy
+}
+
+/// `tiny-llama` with SmolLM2's tokenizer, and a random embedding for each of its tokens.
+pub fn tiny_with_real_vocabulary() -> TempDir {
+    const EMBEDDINGS: &str = "model.embed_tokens.weight";
+    const TOKENS: usize = 49_152;
+    let (folder, real) = (copy_model(fixture("tiny-llama")), hub_model(SMOLLM2));
+    let file = |name| folder.path().join(name);
+    for name in ["tokenizer.json", "tokenizer_config.json"] {
+        fs::copy(real.join(name), file(name)).unwrap();
+    }
+    let mut config: Value = serde_json::from_slice(&fs::read(file("config.json")).unwrap()).unwrap();
+    config["vocab_size"] = TOKENS.into();
+    fs::write(file("config.json"), config.to_string()).unwrap();
+
+    let (mut random, width) = (StdRng::seed_from_u64(0), config["hidden_size"].as_u64().unwrap() as usize);
+    let bfloat16 = |_| ((random.random_range(-0.2..0.2_f32).to_bits() >> 16) as u16).to_le_bytes();
+    let values: Vec<u8> = (0..TOKENS * width).flat_map(bfloat16).collect();
+    let weights = fs::read(file("model.safetensors")).unwrap();
+    let mut tensors = SafeTensors::deserialize(&weights).unwrap().tensors();
+    tensors.retain(|(name, _)| name != EMBEDDINGS);
+    tensors.push((EMBEDDINGS.into(), TensorView::new(Dtype::BF16, vec![TOKENS, width], &values).unwrap()));
+    fs::write(file("model.safetensors"), safetensors::serialize(tensors, None).unwrap()).unwrap();
+    folder
 }
 
 /// A picture as a `data:` URL, typed by its file's extension.

@@ -10,7 +10,9 @@
 //! assert_eq!(answer["usage"]["completion_tokens"], 2);
 //! ```
 
+mod by_hand;
 mod client;
+pub mod costly;
 mod files;
 pub mod process;
 pub mod reference;
@@ -21,8 +23,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use by_hand::Group;
 pub use client::{Client, Events, Reply};
-pub use files::{SMOLLM2, SMOLVLM, binary, copy_model, data_url, fixture, hub_model};
+pub use files::{
+    SMOLLM2, SMOLVLM, binary, copy_model, data_url, fixture, hub_model, tiny_with_real_vocabulary,
+};
 pub use server::{Launch, Server};
 
 /// How long anything may take. It only has to tell a hang from a slow, crowded machine.

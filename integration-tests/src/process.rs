@@ -1,6 +1,6 @@
 //! Looks at processes through `/proc`, and signals them.
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, ptr, time::Duration};
 
 pub use libc::{SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM};
 
@@ -43,6 +43,20 @@ pub fn resident_bytes(pid: u32) -> u64 {
 
 pub fn peak_resident_bytes(pid: u32) -> u64 {
     kilobytes(pid, "VmHWM") * 1024
+}
+
+/// The CPU time of the process, and of the children that it has waited for. Zero if it is gone.
+pub fn cpu_time(pid: u32) -> Duration {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let fields = stat.rsplit(") ").next().unwrap().split(' ').skip(11).take(4);
+    fields.map(|ticks| Duration::from_millis(10) * ticks.parse::<u32>().unwrap()).sum()
+}
+
+/// From now on an allocation fails if it takes the process's heap and stacks past `bytes`.
+pub fn cap_memory(pid: u32, bytes: u64) {
+    let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
+    // SAFETY: `limit` outlives the call, and the place for the old limit may be null.
+    assert_eq!(unsafe { libc::prlimit(pid as libc::pid_t, libc::RLIMIT_DATA, &limit, ptr::null_mut()) }, 0);
 }
 
 fn kilobytes(pid: u32, field: &str) -> u64 {

@@ -75,20 +75,25 @@ impl Launch {
         server.log()
     }
 
-    /// Starts the process and waits for nothing.
-    pub fn spawn(self) -> Server {
-        let mut command = self.0;
-        let (output, writer) = io::pipe().unwrap();
-        command.stdin(Stdio::null()).stdout(writer.try_clone().unwrap()).stderr(writer);
+    /// For a test that reads the output itself. The process ends with the thread that spawns it.
+    pub fn into_command(mut self) -> Command {
         // SAFETY: `prctl` is safe between fork and exec, and touches no memory here.
         unsafe {
-            command.pre_exec(|| {
+            self.0.pre_exec(|| {
                 libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
                 Ok(())
             })
         };
-        // The signal above follows the thread that forked. This one lasts as long as the output
-        // does, so a server in a `static` outlives the test that started it, and no test program.
+        self.0
+    }
+
+    /// Starts the process and waits for nothing.
+    pub fn spawn(self) -> Server {
+        let mut command = self.into_command();
+        let (output, writer) = io::pipe().unwrap();
+        command.stdin(Stdio::null()).stdout(writer.try_clone().unwrap()).stderr(writer);
+        // This thread lasts as long as the output does, so a server in a `static` outlives the test that
+        // started it, and no test program.
         let log = Arc::new(Mutex::new(String::new()));
         let (sender, spawned) = std::sync::mpsc::channel();
         let lines = Arc::clone(&log);

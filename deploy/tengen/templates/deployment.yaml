@@ -1,4 +1,5 @@
 {{- $gpus := int .Values.gpus }}
+{{- $keysSecret := (.Values.apiKeysFile).existingSecret }}
 {{- $resources := deepCopy (.Values.resources | default dict) }}
 {{- range $kind := list "limits" "requests" }}
 {{- if hasKey (get $resources $kind | default dict) "nvidia.com/gpu" }}
@@ -87,6 +88,9 @@ spec:
             - {name: TMPDIR, value: /tmp}
             {{- include "tengen.env" . | nindent 12 }}
             {{- include "tengen.secretEnv" (list . "API_KEY" .Values.apiKey) | nindent 12 }}
+            {{- if $keysSecret }}
+            - {name: API_KEYS_FILE, value: /etc/tengen/api-keys/keys}
+            {{- end }}
           ports:
             - {name: http, containerPort: {{ .Values.port }}}
           startupProbe:
@@ -107,6 +111,10 @@ spec:
             - {name: cache, mountPath: /data, readOnly: true}
             - {name: scratch, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
+            {{- if $keysSecret }}
+            {{- /* A whole folder, since the kubelet never updates a subPath. */}}
+            - {name: api-keys-file, mountPath: /etc/tengen/api-keys, readOnly: true}
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -122,6 +130,13 @@ spec:
           emptyDir: {}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ .Values.shmSize }}}
+        {{- if $keysSecret }}
+        - name: api-keys-file
+          secret:
+            secretName: {{ quote $keysSecret }}
+            items:
+              - {key: {{ .Values.apiKeysFile.key | default "api-keys" | quote }}, path: keys}
+        {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

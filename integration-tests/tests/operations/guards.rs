@@ -94,6 +94,45 @@ fn only_the_named_origins_may_call() {
 }
 
 #[test]
+fn a_foreign_name_that_points_at_loopback_is_refused() {
+    let from = |server: &Client, host: &str, origin: Option<&str>| {
+        [(Method::POST, CHAT), (Method::GET, "/info")].map(|(method, path)| {
+            let request = server.request(method, path).header("host", host).json(&chat("Hi", 1));
+            Reply::of(origin.into_iter().fold(request, |request, origin| request.header("origin", origin)))
+                .status
+        })
+    };
+    let server = tiny().args(["--cors-allow-origin", "http://listed.example:3000"]).start();
+    for (host, origin, status) in [
+        ("rebound.example:3000", Some("http://rebound.example:3000"), 403),
+        ("localhost.rebound.example", Some("http://localhost.rebound.example"), 403),
+        ("rebound.example:3000", Some("null"), 403),
+        ("rebound.example:3000", None, 200),
+        ("listed.example:3000", Some("http://listed.example:3000"), 200),
+        ("localhost:3000", Some("http://localhost:3000"), 200),
+        ("[::1]:3000", Some("http://[::1]:3000"), 200),
+    ] {
+        assert_eq!(from(&server, host, origin), [status; 2], "{host} {origin:?}");
+    }
+}
+
+#[test]
+fn a_hang_up_after_a_stray_line_end_cancels_the_request() {
+    let server = tiny().start();
+    // With the shard held, only the hang-up can end the request.
+    process::signal(server.shard_pid(0), process::SIGSTOP);
+    let mut client = server.send(CHAT, chat("Hi", 5000));
+    wait_for_metric(&server, "tgi_request_input_length_count", 1);
+    client.write_all(b"\r\n").unwrap();
+    thread::sleep(Duration::from_millis(100));
+    drop(client);
+    assert!(server.wait_for_log("abandoned=true").contains("status=499"));
+    process::signal(server.shard_pid(0), process::SIGCONT);
+    wait_for_metric(&server, "tgi_batch_current_size", 0);
+    assert!(server.metric("tgi_batch_next_size_count") <= Some(1.0));
+}
+
+#[test]
 fn a_body_over_the_limit_gets_413_however_it_is_sent() {
     let server = tiny().args(["--payload-limit", "1000"]).start();
     let post = |path: &str, body: Body| Reply::of(server.request(Method::POST, path).body(body));

@@ -1,6 +1,9 @@
 //! Metrics, the log and traces.
 
-use std::sync::mpsc;
+use std::{
+    io::{self, BufRead, BufReader},
+    sync::mpsc,
+};
 
 use opentelemetry_proto::tonic::collector::trace::v1::{
     ExportTraceServiceRequest, ExportTraceServiceResponse,
@@ -8,10 +11,10 @@ use opentelemetry_proto::tonic::collector::trace::v1::{
 };
 use reqwest::Method;
 use serde_json::{Value, json};
-use tengen_integration_tests::{PATIENCE, Reply, process};
+use tengen_integration_tests::{Client, PATIENCE, Reply, process, wait_for};
 use tonic::transport::server::TcpIncoming;
 
-use crate::{CHAT, chat, mock_hub::hex, streamed, tiny, wait_for_metric};
+use crate::{CHAT, assert_serves, chat, mock_hub::hex, streamed, tiny, wait_for_metric};
 
 #[test]
 fn metrics_have_tgis_names_and_buckets() {
@@ -84,6 +87,35 @@ fn each_request_is_one_json_line_with_its_id_and_none_of_its_text() {
             found.map(|fields| json!([fields["status"], fields["generated_tokens"]])).collect();
         assert_eq!(found, [expected]);
     }
+}
+
+#[test]
+fn a_long_method_or_path_is_cut_short_in_the_log() {
+    let server = tiny().start();
+    let long = "LONG".repeat(7500);
+    let request = server.request(Method::from_bytes(long.as_bytes()).unwrap(), &format!("/{long}"));
+    assert_eq!(Reply::of(request).status, 404);
+    assert!(server.wait_for_log("LONG").len() < 500);
+}
+
+#[test]
+fn a_log_that_nobody_reads_blocks_no_request_probe_or_shutdown() {
+    let (log, writer) = io::pipe().unwrap();
+    let mut server = tiny().into_command().stderr(writer).spawn().unwrap();
+    let mut lines = BufReader::new(log).lines().map(Result::unwrap);
+    let listening = lines.find(|line| line.contains("Listening on ")).unwrap();
+    let client = Client::new(listening[listening.find("http://").unwrap()..].split(' ').next().unwrap());
+    let is_dropping = || client.metric("tengen_log_lines_dropped_total") > Some(0.0);
+    let path = format!("/{}", "x".repeat(200));
+    for _ in (0..100).take_while(|_| !is_dropping()) {
+        (0..100).for_each(|_| drop(client.get(&path)));
+    }
+
+    assert!(is_dropping());
+    assert_serves(&client);
+    assert_eq!(["/live", "/health"].map(|probe| client.get(probe).status), [200; 2]);
+    process::signal(server.id(), process::SIGTERM);
+    assert!(wait_for("the exit", PATIENCE, || server.try_wait().unwrap()).success());
 }
 
 struct Collector(mpsc::Sender<ExportTraceServiceRequest>);

@@ -1,16 +1,21 @@
 //! `tengen chat` with one message at a time, and the files that it keeps.
 
 use std::{
+    collections::HashSet,
     fs,
     io::Write,
-    os::unix::fs::{PermissionsExt, symlink},
+    os::unix::{
+        fs::{PermissionsExt, symlink},
+        process::ExitStatusExt,
+    },
     path::{Path, PathBuf},
     process::{Command, Output, Stdio},
+    thread,
 };
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tengen_integration_tests::{Launch, binary, data_url, fixture};
+use tengen_integration_tests::{Launch, binary, data_url, fixture, process};
 
 use crate::{mock::Mock, puppet::CHAT};
 
@@ -116,6 +121,57 @@ fn every_reply_is_kept_and_the_chat_goes_on_from_the_chosen_one() {
             json!({"system_prompt": "Be brief.", "n": 2, "temperature": 0.5})
         );
     }
+}
+
+#[test]
+fn chats_that_share_a_file_lose_no_turn() {
+    let mock = Mock::start();
+    let talk = Talk::new(&mock.url);
+    for round in 0..30 {
+        thread::scope(|scope| {
+            for name in ["A", "B"] {
+                let talk = &talk;
+                scope.spawn(move || talk.say(&[&format!("{name}{round}")]));
+            }
+        });
+    }
+    let file = talk.saved();
+    for field in ["input", "name"] {
+        let prompts = file["prompts"].as_array().unwrap().iter();
+        assert_eq!(
+            prompts.map(|prompt| prompt[field].to_string()).collect::<HashSet<_>>().len(),
+            60,
+            "{field}"
+        );
+    }
+}
+
+#[test]
+fn sigterm_during_a_save_leaves_the_file_whole_and_no_other() {
+    let mock = Mock::start();
+    let talk = Talk::new(&mock.url);
+    talk.say(&["One"]);
+    // A large file takes long enough to be caught in the act.
+    talk.edit(|file| file["padding"] = "x".repeat(20 << 20).into());
+    let other_files = || {
+        let files = fs::read_dir(&talk.folder).unwrap().filter_map(|entry| entry.ok()?.metadata().ok());
+        files.filter(|file| file.len() > 0).count().saturating_sub(1)
+    };
+    let caught = (0..20).any(|_| {
+        let mut chat = talk.command().arg("More").stdin(Stdio::null()).stdout(Stdio::null()).spawn().unwrap();
+        while other_files() == 0 && process::is_alive(chat.id()) {}
+        process::signal(chat.id(), process::SIGSTOP);
+        let is_saving = other_files() > 0;
+        [process::SIGTERM, process::SIGCONT]
+            .into_iter()
+            .for_each(|signal| process::signal(chat.id(), signal));
+        let status = chat.wait().unwrap();
+        assert!(!is_saving || status.signal() == Some(process::SIGTERM));
+        is_saving
+    });
+    assert!(caught, "no save was caught");
+    assert_eq!(fs::read_dir(&talk.folder).unwrap().count(), 1);
+    assert_eq!(talk.saved()["prompts"].as_array().unwrap().last().unwrap()["input"], "More");
 }
 
 #[test]

@@ -1,9 +1,7 @@
 //! Who waits for whom, and what happens when a client leaves.
 
-use std::{io::Write, net::TcpStream};
-
 use serde_json::{Value, json};
-use tengen_integration_tests::{Launch, SMOLLM2, Server, hub_model};
+use tengen_integration_tests::{Launch, SMOLLM2, hub_model};
 
 use crate::{RUNNING, metric, tokens, wait_for_metric};
 
@@ -17,25 +15,15 @@ fn request(theme: u32, prompt_tokens: u32, max_tokens: u32, stream: bool) -> Val
     json!({"prompt": prompt, "max_tokens": max_tokens, "stream": stream, "ignore_eos": true, "temperature": 0})
 }
 
-/// Sends a request and reads nothing. Dropping the connection hangs up.
-fn send(server: &Server, body: &Value) -> TcpStream {
-    let (body, address) = (body.to_string(), server.address());
-    let headers =
-        format!("Host: {address}\r\nContent-Type: application/json\r\nContent-Length: {}", body.len());
-    let mut connection = TcpStream::connect(address).unwrap();
-    write!(connection, "POST {COMPLETIONS} HTTP/1.1\r\n{headers}\r\n\r\n{body}").unwrap();
-    connection
-}
-
 #[test]
 fn hanging_up_frees_a_request_in_the_queue_in_prefill_or_in_decode() {
     let server =
         Launch::model(hub_model(SMOLLM2)).args(["--max-batch-size", "1", "--speculate", "0"]).start();
     for stream in [false, true] {
         for (prompt_tokens, max_tokens) in [(8000, 1), (4, 8000)] {
-            let running = send(&server, &request(stream.into(), prompt_tokens, max_tokens, stream));
+            let running = server.send(COMPLETIONS, request(stream.into(), prompt_tokens, max_tokens, stream));
             wait_for_metric(&server, RUNNING, 1);
-            let queued = send(&server, &request(2, 4, 8000, stream));
+            let queued = server.send(COMPLETIONS, request(2, 4, 8000, stream));
             wait_for_metric(&server, QUEUED, 1);
             drop(queued);
             wait_for_metric(&server, QUEUED, 0);
@@ -55,7 +43,7 @@ fn a_stream_and_a_short_request_go_on_during_a_long_prefill() {
     let server = Launch::model(hub_model(SMOLLM2)).args(["--speculate", "0"]).start();
     let body = json!({"prompt": "1, 2, 3, 4,", "max_tokens": 4000, "temperature": 0, "stream": true});
     let stream = server.stream(COMPLETIONS, &body);
-    let _long = send(&server, &request(1, 8000, 1, false));
+    let _long = server.send(COMPLETIONS, request(1, 8000, 1, false));
     wait_for_metric(&server, RUNNING, 2);
     let steps = metric(&server, STEPS) as usize;
     assert_eq!(stream.take(steps + 4).count(), steps + 4);
@@ -68,9 +56,9 @@ fn small_requests_pass_one_that_does_not_fit_yet() {
     let server = Launch::model(hub_model(SMOLLM2)).args(["--max-batch-total-tokens", "8000"]).start();
     server.post(COMPLETIONS, &request(0, 8001, 1, false)).refused(400, &["8001"]);
 
-    let running = send(&server, &request(1, 40, 7000, true));
+    let running = server.send(COMPLETIONS, request(1, 40, 7000, true));
     wait_for_metric(&server, RUNNING, 1);
-    let _large = send(&server, &request(2, 7990, 1, false));
+    let _large = server.send(COMPLETIONS, request(2, 7990, 1, false));
     wait_for_metric(&server, QUEUED, 1);
     server.post(COMPLETIONS, &request(3, 4, 2, false)).ok();
     assert_eq!(metric(&server, QUEUED), 1);
@@ -83,7 +71,7 @@ fn small_requests_pass_one_that_does_not_fit_yet() {
 fn a_full_queue_is_refused_at_once() {
     let flags = ["--max-concurrent-requests", "2", "--max-batch-size", "1"];
     let server = Launch::model(hub_model(SMOLLM2)).args(flags).start();
-    let _open = [0, 1].map(|theme| send(&server, &request(theme, 4, 8000, false)));
+    let _open = [0, 1].map(|theme| server.send(COMPLETIONS, request(theme, 4, 8000, false)));
     wait_for_metric(&server, "tengen_prompt_tokens_total", 8);
     let refusal = server.post(COMPLETIONS, &request(2, 4, 1, false));
     assert_eq!((refusal.status, refusal.header("retry-after").is_some()), (429, true));

@@ -4,11 +4,11 @@ use std::{fs, thread};
 
 use serde_json::{Value, json};
 use tengen_integration_tests::{
-    Client, SMOLLM2, fixture, hub_model, process,
+    Client, Group, SMOLLM2, fixture, hub_model, process,
     reference::{self, TEXT_TOLERANCE},
 };
 
-use crate::{Recorded, by_hand::Group, sharded, tiny};
+use crate::{Recorded, sharded, tiny};
 
 const PORTABLE: [&str; 1] = ["--disable-custom-kernels"];
 

@@ -8,12 +8,12 @@ use std::{
 use reqwest::Method;
 use serde_json::{Value, json};
 use tengen_integration_tests::{
-    Events, PATIENCE, SMOLLM2, Server, hub_model,
+    Events, Group, PATIENCE, SMOLLM2, Server, hub_model,
     process::{self, SIGKILL, SIGSTOP},
     wait_for,
 };
 
-use crate::{by_hand::Group, sharded, tiny};
+use crate::{sharded, tiny};
 
 const DEATH_LIMIT: Duration = Duration::from_secs(5);
 const STEP_TIMEOUT: Duration = Duration::from_secs(4);

@@ -1,9 +1,9 @@
 //! The tests that need a GPU: `cargo test --release --workspace --features flash-attn gpu`.
 
 use serde_json::json;
-use tengen_integration_tests::{Launch, Server};
+use tengen_integration_tests::{Group, Launch, Server};
 
-use crate::{Recorded, by_hand::Group, sharded, tiny};
+use crate::{Recorded, sharded, tiny};
 
 /// How far a logprob may be from transformers' f32 one, where activations have 16 bits. bfloat16
 /// holds a logit near 8 to within 0.03, and every layer rounds as much again; float16 has three more bits.

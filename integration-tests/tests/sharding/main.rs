@@ -1,7 +1,6 @@
 //! Models split over several shards: their answers, their faults, and the protocol that drives them.
 
 mod answers;
-mod by_hand;
 mod faults;
 #[cfg(feature = "cuda")]
 mod gpu;

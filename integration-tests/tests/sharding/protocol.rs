@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use serde_json::json;
-use tengen_integration_tests::{PATIENCE, process};
+use tengen_integration_tests::{Group, PATIENCE, process};
 use tengen_proto::{
     Admission, BlockCopy, Encode, Forward, ImageSpan, InfoRequest, InfoResponse, LogitBias, Logprobs, Mask,
     Row, Sample, Sampled, Sampling, StepRequest, StepResponse, Token, WarmupRequest,
@@ -23,7 +23,7 @@ use tonic_reflection::pb::v1::{
     server_reflection_request::MessageRequest, server_reflection_response::MessageResponse,
 };
 
-use crate::{by_hand::Group, sharded, tiny};
+use crate::{sharded, tiny};
 
 const BLOCKS: u32 = 8;
 const SLOTS: u32 = 4;

@@ -147,7 +147,7 @@ impl Lines {
         }
         self.generated = tokens.iter().map(|token| token.id).collect();
         let logprobs =
-            self.wanted.logprobs.then(|| logprobs::list(tokens, run.vocabulary())).unwrap_or_default();
+            logprobs::list(if self.wanted.logprobs { tokens } else { Arc::default() }, run.vocabulary());
         OllamaResponse { logprobs, ..self.last(&end, run) }
     }
 

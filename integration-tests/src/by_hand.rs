@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use tempfile::TempDir;
-use tengen_integration_tests::{Launch, Server};
+
+use crate::{Launch, Server};
 
 /// The processes of one model, and the folder of their sockets.
 pub struct Group {
