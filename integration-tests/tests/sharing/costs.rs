@@ -89,9 +89,9 @@ fn answers_share_one_budget_which_is_checked_before_the_work() {
     let _released = server.released_on_drop();
     server.hold();
     server.post(CHAT, &wide(128, 1000)).refused(400, &["the limit is 8", "--max-answer-memory"]);
-    let first = server.send(CHAT, wide(32, 1000));
+    let first = server.send(CHAT, wide(40, 1000));
     wait_for("its charge", PATIENCE, || (metric(&server, ANSWER_MEMORY) > 6 << 20).then_some(()));
-    let refusal = server.post(CHAT, &wide(32, 1000));
+    let refusal = server.post(CHAT, &wide(40, 1000));
     refusal.refused(429, &["16 MiB for answers"]);
     assert_eq!((refusal.header("retry-after"), server.steps()), (Some("1"), 0));
 

@@ -10,6 +10,8 @@ pub const TURN_STEPS: u32 = 64;
 const NEWCOMER_CREDIT: f64 = 256.0;
 /// What is left of it after the first token: enough for a short answer, and too little to keep the next newcomer out.
 const ANSWER_CREDIT: f64 = 96.0;
+/// The steps of a short answer, in which no other party's turn begins.
+const ANSWER_STEPS: u32 = 32;
 const MAX_CREDIT: f64 = 1024.0;
 /// A call that gets nothing for this long is rescued, whatever its priority and size.
 pub const STARVATION: Duration = Duration::from_secs(30);
@@ -43,6 +45,7 @@ pub struct Account {
     waited: u32,
     served_at: Duration,
     turn_left: u32,
+    answer_steps_left: u32,
     sequences: usize,
     /// In the current step.
     served: bool,
@@ -52,6 +55,10 @@ pub struct Account {
 impl Account {
     pub fn is_due(&self) -> bool {
         self.waited >= TURN_STEPS
+    }
+
+    pub fn has_just_begun(&self) -> bool {
+        self.answer_steps_left > 0
     }
 
     /// From the end of a long wait until it has been served for as long.
@@ -114,6 +121,7 @@ impl Ledger {
             account.served = true;
             if with_token && !mem::replace(&mut account.has_token, true) {
                 account.credit = account.credit.min(ANSWER_CREDIT);
+                account.answer_steps_left = ANSWER_STEPS;
             }
         }
     }
@@ -157,6 +165,7 @@ fn settle<Id>(accounts: &mut BTreeMap<Id, Account>, now: Duration) {
     for account in accounts.values_mut() {
         if account.served {
             account.credit = (account.credit - 1.0).max(0.0);
+            account.answer_steps_left = account.answer_steps_left.saturating_sub(1);
             account.turn_left =
                 if account.is_due() { TURN_STEPS } else { account.turn_left.saturating_sub(1) };
         }

@@ -242,7 +242,8 @@ fn must_yield(party: &Party, holder: Holder, claimant: &Party, claim: Claim, sha
         return false;
     }
     let newcomer_enters = !claimant.account.has_token && (for_slot || is_larger) && lead > 0.0;
-    let turn_is_over = !party.account.has_turn() && (for_slot || held <= share || holder.amortized);
+    let turn_is_over = !(party.account.has_turn() || party.account.has_just_begun())
+        && (for_slot || held <= share || holder.amortized);
     newcomer_enters || (turn_is_over && claimant.account.is_due() && lead > f64::from(TURN_STEPS))
 }
 

@@ -49,6 +49,8 @@ impl Compiler {
         // Room for the widest object with all its properties optional.
         limits.max_items_in_row = 10_000;
         limits.step_max_items = 200_000;
+        // Five times the default, since a slow mask delays only its own row.
+        limits.step_lexer_fuel = 1_000_000;
         // Symbols are numbered in 16 bits.
         limits.max_grammar_size = 60_000;
         Ok(Self(factory))
@@ -97,7 +99,11 @@ impl Matcher {
                 return Ok(0);
             }
             let before = parser.parser.stats().all_items;
-            parser.consume_token(token).map_err(one_line)?;
+            // A lexer that has run out of fuel blames the token.
+            let consumed = parser.consume_token(token).map_err(one_line);
+            consumed.map_err(|error| {
+                parser.parser.get_error().map_or(error, |cause| one_line(cause.message()))
+            })?;
             let items = parser.parser.stats().all_items - before;
             parser.check_stop().map_err(one_line)?;
             Ok(TOKEN_BYTES + items * ITEM_BYTES)
