@@ -24,8 +24,8 @@ impl Target {
 /// Enough work to use the matmul well, so that a longer step would gain little.
 const SATURATING_UNITS: f64 = 96.0;
 
-/// Each scored token takes a whole row of logits in the shard. This many go in a row, or in a step with streams.
-const MAX_SCORED_TOKENS: usize = 128;
+/// Beside a stream, a step takes no more tokens that are scored or recomputed: costs that others have not caused.
+const RATIONED_TOKENS: usize = 128;
 
 /// In a smaller step, reading the weights hides the cost of the tokens.
 const MIN_MEASURED_TOKENS: usize = 24;
@@ -74,8 +74,8 @@ impl StepCosts {
     pub fn budget(&self, target: Target, decode_units: f64, max_tokens: usize) -> Budget {
         let [least, most] = [target.min_seconds, target.seconds].map(|seconds| self.tokens.units_in(seconds));
         let units = (SATURATING_UNITS.max(least).min(most) - decode_units).max(decode_units);
-        let scored_tokens = if decode_units > 0.0 { MAX_SCORED_TOKENS } else { max_tokens };
-        Budget { cost: self.cost, units, min_tokens: target.min_tokens, max_tokens, scored_tokens }
+        let rationed_tokens = if decode_units > 0.0 { RATIONED_TOKENS } else { max_tokens };
+        Budget { cost: self.cost, units, min_tokens: target.min_tokens, max_tokens, rationed_tokens }
     }
 
     pub fn pieces(&self, target: Target) -> u32 {
@@ -120,7 +120,7 @@ pub struct Budget {
     units: f64,
     min_tokens: usize,
     max_tokens: usize,
-    scored_tokens: usize,
+    rationed_tokens: usize,
 }
 
 impl Budget {
@@ -129,30 +129,29 @@ impl Budget {
         self.cost.tokens(start, self.units).max(self.min_tokens).min(self.max_tokens)
     }
 
-    /// How many tokens of a prompt may be added to a row that has `planned` already.
-    pub fn prompt_tokens(&self, start: usize, planned: usize, scored: bool) -> usize {
-        let most = if scored { self.scored_tokens.min(MAX_SCORED_TOKENS - planned) } else { usize::MAX };
-        self.tokens(start).min(most)
+    pub fn prompt_tokens(&self, start: usize, rationed: bool) -> usize {
+        self.tokens(start).min(if rationed { self.rationed_tokens } else { usize::MAX })
     }
 
-    pub fn spend(&mut self, start: usize, tokens: usize, scored: bool) {
+    pub fn spend(&mut self, start: usize, tokens: usize, rationed: bool) {
         self.units -= self.cost.units(start, tokens);
         self.min_tokens = self.min_tokens.saturating_sub(tokens);
         self.max_tokens -= tokens;
-        self.scored_tokens -= if scored { tokens } else { 0 };
+        self.rationed_tokens -= if rationed { tokens } else { 0 };
     }
 
     /// Lends one of `parts` equal parts to `user`, and takes back what it leaves.
     pub fn lend(&mut self, parts: usize, user: impl FnOnce(&mut Self)) {
-        let [min_tokens, max_tokens, scored_tokens] =
-            [self.min_tokens, self.max_tokens, self.scored_tokens].map(|tokens| tokens.div_ceil(parts));
-        let lent = Self { units: self.units / parts as f64, min_tokens, max_tokens, scored_tokens, ..*self };
+        let [min_tokens, max_tokens, rationed_tokens] =
+            [self.min_tokens, self.max_tokens, self.rationed_tokens].map(|tokens| tokens.div_ceil(parts));
+        let lent =
+            Self { units: self.units / parts as f64, min_tokens, max_tokens, rationed_tokens, ..*self };
         let mut left = lent;
         user(&mut left);
         let tokens = lent.max_tokens - left.max_tokens;
         self.units -= lent.units - left.units;
         self.min_tokens = self.min_tokens.saturating_sub(tokens);
         self.max_tokens -= tokens;
-        self.scored_tokens -= lent.scored_tokens - left.scored_tokens;
+        self.rationed_tokens -= lent.rationed_tokens - left.rationed_tokens;
     }
 }

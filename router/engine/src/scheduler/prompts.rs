@@ -13,6 +13,8 @@ use super::ledger::{CallId, CallerId, Owner};
 const OLDEST_SHARE: usize = 4;
 /// Split any further, a step would finish nobody's prompt.
 const MOST_CALLERS: usize = 4;
+/// Of one row. Each scored token takes a whole row of logits in the shard.
+const MAX_SCORED_TOKENS: usize = 128;
 
 /// How much work each caller and each call has left.
 #[derive(Default)]
@@ -100,10 +102,11 @@ impl Scheduler {
         }
         let sequence = &self.sequences[index];
         let (start, scored) = (sequence.computed + sequence.planned, sequence.scores.is_some());
-        let wanted = budget.prompt_tokens(start, sequence.planned, scored);
-        let granted =
-            self.grant(index, wanted.min(self.computable(sequence) - sequence.planned), grants.copies);
-        budget.spend(start, granted, scored);
+        let rationed = scored || start < sequence.reached;
+        let most = self.computable(sequence).min(if scored { MAX_SCORED_TOKENS } else { usize::MAX });
+        let wanted = budget.prompt_tokens(start, rationed).min(most - sequence.planned);
+        let granted = self.grant(index, wanted, grants.copies);
+        budget.spend(start, granted, rationed);
         grants.filling.extend(next_hash.filter(|_| granted > 0));
     }
 }

@@ -155,7 +155,7 @@ fn try_out(
         (Some(Stop::Failed(error)), _) => return Err(error.into()),
         (Some(_), Effort::Quick) => return Err(Unplanned::NeedsMore),
         // The call may go on to try its tools without their schemas.
-        (Some(_), Effort::Full(time)) => attempt.effort = Effort::Full(time / 4),
+        (Some(_), Effort::Full(time)) => attempt.effort = Effort::Full(time / 6),
         (None, _) => {}
     }
     Ok(outcome)
