@@ -63,7 +63,7 @@ impl Input {
     }
 }
 
-pub const ALL: [fn(Size) -> Input; 10] = [
+pub const ALL: [fn(Size) -> Input; 13] = [
     wide_calls,
     cache_filler,
     many_prompts,
@@ -74,6 +74,9 @@ pub const ALL: [fn(Size) -> Input; 10] = [
     generated_logprobs,
     echoed_logprobs,
     spaces_to_tokenize,
+    many_values,
+    values_in_arguments,
+    many_long_messages,
 ];
 
 fn tiny() -> TempDir {
@@ -133,9 +136,8 @@ pub fn refused_schemas(size: Size) -> Input {
             |step| json!({"type": "integer", "multipleOf": step, "minimum": minimum, "maximum": maximum});
         let properties: Value =
             (0..10).map(|index| (format!("p{index}"), integer(99_991 - 10 * number - index))).collect();
-        chat(
-            json!({"response_format": with_schema(json!({"type": "object", "properties": properties})), "max_tokens": 8}),
-        )
+        let schema = json!({"type": "object", "properties": properties});
+        chat(json!({"response_format": with_schema(schema), "max_tokens": 8}))
     };
     let input = Input::new("refused_schemas", tiny_with_real_vocabulary, body);
     Input { path: CHAT, calls: size.pick(1, 8), refusal: Some((400, "response_format")), ..input }
@@ -173,8 +175,10 @@ pub fn slow_masks(size: Size) -> Input {
 pub fn generated_logprobs(size: Size) -> Input {
     let body = move |number| {
         let messages = json!([{"role": "user", "content": format!("Story {number}")}]);
-        let tokens = size.pick(20, 1500);
-        json!({"messages": messages, "max_tokens": tokens, "ignore_eos": true, "logprobs": true, "top_logprobs": 20})
+        json!({
+            "messages": messages, "max_tokens": size.pick(20, 1500), "ignore_eos": true,
+            "logprobs": true, "top_logprobs": 20,
+        })
     };
     Input { path: CHAT, choices: 128, ..Input::new("generated_logprobs", tiny, body) }
 }
@@ -192,4 +196,36 @@ pub fn spaces_to_tokenize(_: Size) -> Input {
     let body = |number| json!({"inputs": " ".repeat(32_000_000 + number)});
     let input = Input::new("spaces_to_tokenize", tiny_with_real_vocabulary, body);
     Input { path: "/tokenize", refusal: Some((422, "262144")), ..input }
+}
+
+pub fn many_values(size: Size) -> Input {
+    let body = move |number| {
+        let variables = json!({"list": vec![json!({"a": number}); size.pick(50_000, 500_000)]});
+        chat(json!({"chat_template_kwargs": variables, "max_tokens": 1}))
+    };
+    Input { path: CHAT, ..Input::new("many_values", tiny, body) }
+}
+
+/// JSON within a string, which is parsed too.
+pub fn values_in_arguments(size: Size) -> Input {
+    let body = move |number| {
+        let arguments = format!(r#"{{"a": [{}{number}]}}"#, "[0],".repeat(size.pick(600_000, 8_000_000)));
+        let calls = json!([{"id": "1", "function": {"name": "f", "arguments": arguments}}]);
+        json!({"messages": [{"role": "assistant", "tool_calls": calls}, {"role": "tool", "content": "Done"}]})
+    };
+    Input {
+        path: CHAT,
+        refusal: Some((400, "1048576 values")),
+        ..Input::new("values_in_arguments", tiny, body)
+    }
+}
+
+pub fn many_long_messages(size: Size) -> Input {
+    let body = move |number| {
+        let message = |role| json!({"role": role, "content": "x".repeat(1900 + number)});
+        let roles = ["user", "assistant"].into_iter().cycle().take(size.pick(3001, 31_999));
+        json!({"messages": roles.map(message).collect::<Vec<_>>()})
+    };
+    let input = Input::new("many_long_messages", tiny, body);
+    Input { path: CHAT, refusal: Some((400, "context_length_exceeded")), ..input }
 }

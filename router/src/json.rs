@@ -9,8 +9,10 @@ use utoipa::ToSchema;
 use crate::error::{Error, Kind, Result};
 
 const MAX_NESTING: usize = 100;
-/// A parsed value takes about 100 bytes however short its text, so a body's size alone bounds too little.
-pub const MAX_VALUES: usize = 1 << 20;
+/// A parsed value takes hundreds of bytes however short its text, so a body's size alone bounds too little.
+const MAX_VALUES: usize = 1 << 20;
+/// A string under one of these keys may hold JSON, which is parsed in its turn.
+const KEYS_OF_JSON: [&str; 4] = ["arguments", "format", "schema", "value"];
 
 /// Parses a body, whatever its `Content-Type`, to a JSON object. The server calls [`count_values`] first.
 pub fn parse(body: &[u8]) -> Result<Value> {
@@ -49,11 +51,33 @@ pub fn count_values(text: &[u8]) -> Result<usize> {
             let reason = format_args!("the JSON is nested more than {MAX_NESTING} levels deep");
             return Err(Error::invalid("", reason));
         }
-        if values > MAX_VALUES {
-            return Err(Error::invalid("", format_args!("the JSON holds more than {MAX_VALUES} values")));
-        }
+        check_values(values)?;
     }
     Ok(values)
+}
+
+/// Adds to `values` those of the JSON that the strings of a parsed body hold.
+pub fn count_embedded_values(parsed: &Value, values: usize) -> Result<usize> {
+    let is_json = |key: &str| KEYS_OF_JSON.iter().any(|known| key.eq_ignore_ascii_case(known));
+    match parsed {
+        Value::Array(items) => {
+            items.iter().try_fold(values, |values, item| count_embedded_values(item, values))
+        }
+        Value::Object(fields) => fields.iter().try_fold(values, |values, (key, field)| match field {
+            Value::String(text) if is_json(key) && text.trim_start().starts_with(['{', '[']) => {
+                check_values(values + count_values(text.as_bytes())?)
+            }
+            _ => count_embedded_values(field, values),
+        }),
+        _ => Ok(values),
+    }
+}
+
+fn check_values(values: usize) -> Result<usize> {
+    match values <= MAX_VALUES {
+        true => Ok(values),
+        false => Err(Error::invalid("", format_args!("the JSON holds more than {MAX_VALUES} values"))),
+    }
 }
 
 /// Reads a wire type from a `Value` or a `&Value`.

@@ -17,10 +17,13 @@ mod glibc {
         set(libc::M_MMAP_THRESHOLD, 1 << 20);
     }
 
-    /// Gives free memory back to the system, which can take milliseconds.
-    pub fn trim_soon() {
-        // SAFETY: it only releases free pages, under the allocator's own locks.
-        let _ = std::thread::Builder::new().spawn(|| unsafe { libc::malloc_trim(0) });
+    /// Gives free memory back to the system, which can take milliseconds, and only then drops `claim`.
+    pub fn trim_and_drop(claim: impl Send + 'static) {
+        let _ = std::thread::Builder::new().spawn(move || {
+            // SAFETY: it only releases free pages, under the allocator's own locks.
+            unsafe { libc::malloc_trim(0) };
+            drop(claim);
+        });
     }
 
     fn set(parameter: i32, value: i32) {
@@ -33,5 +36,5 @@ mod glibc {
 mod other {
     pub fn limit_arenas(_cores: usize) {}
     pub fn map_large_blocks() {}
-    pub fn trim_soon() {}
+    pub fn trim_and_drop(_claim: impl Send) {}
 }

@@ -113,7 +113,7 @@ pub struct RequestOptions {
     #[arg(long, env)]
     pub allow_request_templates: bool,
 
-    /// Give each API key caches of its own, so that none can learn what another has sent
+    /// Give each API key's name caches of its own, so that no caller can learn what another has sent
     #[arg(long, env)]
     pub isolate_callers: bool,
 

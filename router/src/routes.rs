@@ -14,7 +14,7 @@ use crate::dialects::dialect_of;
 use crate::error::{Error, Kind, Result};
 use crate::pipeline::Purpose::{Generate, Inspect};
 use crate::pipeline::{Pipeline, Purpose, RequestHandle};
-use crate::server::RequestRecord;
+use crate::server::{BodyShare, RequestRecord};
 use crate::{ollama, openai, openapi, tgi};
 
 pub fn routes(pipeline: Pipeline) -> Router {
@@ -52,14 +52,20 @@ fn with_body<F>(purpose: Purpose, handler: fn(RequestHandle, Value) -> F) -> Met
 where
     F: Future<Output = Result<Response>> + Send + 'static,
 {
-    post(move |State(pipeline), Extension::<RequestRecord>(record), uri: Uri, body: Bytes| async move {
-        let answer = async {
-            let handle = RequestHandle::open(pipeline, purpose, record, body.len())?;
-            let handled = async { handler(handle.clone(), handle.parse(body).await?).await };
-            handled.await.inspect(|_| handle.responded()).inspect_err(|error| handle.failed(error.kind))
-        };
-        answer.await.unwrap_or_else(|error| dialect_of(uri.path()).refuse(&error))
-    })
+    post(
+        move |State(pipeline),
+              Extension::<RequestRecord>(record),
+              Extension::<Arc<BodyShare>>(share),
+              uri: Uri,
+              body: Bytes| async move {
+            let answer = async {
+                let handle = RequestHandle::open(pipeline, purpose, record, body.len())?;
+                let handled = async { handler(handle.clone(), handle.parse(body, share).await?).await };
+                handled.await.inspect(|_| handle.responded()).inspect_err(|error| handle.failed(error.kind))
+            };
+            answer.await.unwrap_or_else(|error| dialect_of(uri.path()).refuse(&error))
+        },
+    )
 }
 
 async fn wrong_method(method: Method, uri: Uri) -> Response {

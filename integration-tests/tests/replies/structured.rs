@@ -35,6 +35,7 @@ fn flags(names: &[&str]) -> Value {
 fn a_schema_that_cannot_be_enforced_is_refused_with_its_keyword_and_place() {
     for (property, expected) in [
         (json!({"type": "array", "uniqueItems": true}), "`uniqueItems` at #/properties/a"),
+        (json!({"oneOf": (0..300).map(|n| json!({"const": n})).collect::<Vec<_>>()}), "256 branches"),
         (json!({"type": "text"}), "`type` at #/properties/a"),
         (json!({"type": "string", "pattern": "(?<=a)b"}), "`pattern` at #/properties/a"),
         (json!({"$ref": "#/$defs/missing"}), "`$ref` at #/properties/a"),

@@ -7,17 +7,22 @@ use serde_json::{Value, json};
 use tengen_integration_tests::{
     Client, Launch, PATIENCE, Server,
     costly::{self, Input, Size},
-    process, wait_for,
+    fixture, process, wait_for,
 };
 
-use crate::{CHAT, COMPLETIONS, chat, for_each_input, metric, size, stepper::Stepper, tiny, wait_for_metric};
+use crate::{
+    CHAT, COMPLETIONS, chat, for_each_input, metric, post_as, size, stepper::Stepper, tiny, wait_for_metric,
+};
 
 const MEMORY_CAP: u64 = 1_000_000_000;
 const COMPILES: &str = "tengen_grammar_compiles_total";
 const ANSWER_MEMORY: &str = "tengen_answer_memory_bytes";
 
-for_each_input!(eight_at_once_fit_the_cap: wide_calls, cache_filler, many_prompts, slow_regexes, refused_schemas,
-    grammar_for_many_prompts, slow_masks, generated_logprobs, echoed_logprobs, spaces_to_tokenize);
+for_each_input!(eight_at_once_fit_the_cap: wide_calls, cache_filler, many_prompts, slow_regexes,
+    refused_schemas, grammar_for_many_prompts, slow_masks, generated_logprobs, echoed_logprobs,
+    spaces_to_tokenize, values_in_arguments, many_long_messages);
+// The allocator gives this one's pages back but keeps their addresses, which a cap would count.
+for_each_input!(eight_at_once_stay_resident_below_the_cap: many_values);
 
 /// The status, and the body of a refusal. An answer can have hundreds of megabytes, and is only read to its end.
 fn outcome(server: &Client, path: &str, body: String) -> (u16, String) {
@@ -31,10 +36,18 @@ fn outcome(server: &Client, path: &str, body: String) -> (u16, String) {
 }
 
 fn eight_at_once_fit_the_cap(input: &Input) {
+    eight_at_once(input, |router| process::cap_memory(router, MEMORY_CAP));
+}
+
+fn eight_at_once_stay_resident_below_the_cap(input: &Input) {
+    eight_at_once(input, drop);
+}
+
+fn eight_at_once(input: &Input, cap: impl Fn(u32)) {
     let model = (input.model)();
     let server = Launch::model(model.path()).args(input.flags()).start();
     let router = server.router_pid();
-    process::cap_memory(router, MEMORY_CAP);
+    cap(router);
     let (bodies, cpu_before) = (input.bodies(0..8 * input.calls), process::cpu_time(router));
     let outcomes: Vec<_> = thread::scope(|scope| {
         let send = |body| scope.spawn(|| outcome(&server, input.path, body));
@@ -49,7 +62,7 @@ fn eight_at_once_fit_the_cap(input: &Input) {
         [process::peak_resident_bytes, process::resident_bytes].map(|bytes| bytes(router) / 1_000_000);
     let (name, refused) = (input.name, outcomes.len() - answered);
     println!(
-        "{name}: {answered} answered, {refused} refused, {cpu:.2?} of CPU each, peak {peak} MB, {kept} MB kept"
+        "{name}: {answered} answered, {refused} refused, CPU {cpu:.2?} each, peak {peak} MB, then {kept}"
     );
     for (status, message) in &outcomes {
         match input.refusal {
@@ -57,6 +70,7 @@ fn eight_at_once_fit_the_cap(input: &Input) {
             None => assert!(*status == 200 || (*status == 429 && answered > 0), "{message}"),
         }
     }
+    assert!(peak * 1_000_000 < MEMORY_CAP);
     assert!(size() == Size::Short || input.refusal.is_none() || cpu < Duration::from_secs(2));
     server.post(CHAT, &chat(json!({}))).ok();
     for series in [ANSWER_MEMORY, "tengen_grammar_memory_bytes", "tengen_kv_blocks_used"] {
@@ -85,7 +99,7 @@ fn answers_share_one_budget_which_is_checked_before_the_work() {
     let prompts = json!({"prompt": vec!["Go"; 8], "n": 128, "max_tokens": 8000, "logprobs": 20});
     tiny().start().post(COMPLETIONS, &prompts).refused(400, &["the limit is 256", "--max-answer-memory"]);
 
-    let server = Stepper::start(&tengen_integration_tests::fixture("tiny-llama"), ["--max-answer-memory=16"]);
+    let server = Stepper::start(&fixture("tiny-llama"), ["--max-answer-memory=16"]);
     let _released = server.released_on_drop();
     server.hold();
     server.post(CHAT, &wide(128, 1000)).refused(400, &["the limit is 8", "--max-answer-memory"]);
@@ -99,6 +113,44 @@ fn answers_share_one_budget_which_is_checked_before_the_work() {
     server.post(CHAT, &chat(json!({}))).ok();
     drop(first);
     wait_for_metric(&server, ANSWER_MEMORY, 0);
+}
+
+#[test]
+fn a_caller_that_fills_the_budget_leaves_room_for_another() {
+    let flags = ["--max-answer-memory=4", "--api-key=batch", "--api-key=person"];
+    let server = Stepper::start(&fixture("tiny-llama"), flags);
+    let _released = server.released_on_drop();
+    server.hold();
+    let open = |key: &str, choices: usize| {
+        let body = chat(json!({"n": choices, "stream": true}));
+        server.request(Method::POST, CHAT).bearer_auth(key).json(&body).send().unwrap()
+    };
+    // Ever smaller calls, until not even the least fits.
+    let calls = [128, 8, 1].map(|choices| (0..128).map(move |_| open("batch", choices)));
+    let _held: Vec<_> =
+        calls.into_iter().flat_map(|calls| calls.take_while(|call| call.status() == 200)).collect();
+    post_as(&server, "batch", CHAT, &chat(json!({}))).refused(429, &["4 MiB for answers"]);
+    assert_eq!(open("person", 16).status(), 200);
+}
+
+#[test]
+fn a_large_body_gives_its_memory_back_before_it_is_answered() {
+    let server = Stepper::start(&fixture("tiny-llama"), ["--payload-limit=10000000"]);
+    let _released = server.released_on_drop();
+    server.hold();
+    // Twice what the pool for bodies holds.
+    let body = chat(json!({"padding": "x".repeat(9_000_000)})).to_string();
+    let _open: Vec<_> = (0..8).map(|_| server.send(CHAT, &body)).collect();
+    wait_for_metric(&server, crate::SUBMITTED, 8);
+}
+
+#[test]
+fn json_in_a_string_is_read_whole_however_many_values_it_has() {
+    let arguments = json!({"a": vec![7; 20_000]}).to_string();
+    let calls = json!([{"id": "1", "function": {"name": "f", "arguments": arguments}}]);
+    let messages = json!([{"role": "assistant", "tool_calls": calls}, {"role": "tool", "content": "Done"}]);
+    let prompt = tiny().start().post("/chat_tokenize", &json!({"messages": messages})).ok();
+    assert_eq!(prompt["templated_text"].as_str().unwrap().matches('7').count(), 20_000);
 }
 
 #[test]

@@ -8,7 +8,6 @@ use jiff::Timestamp;
 use serde::Serialize;
 use tengen_output::{Call, Event};
 use tengen_prompt::Prompt;
-
 use utoipa::ToSchema;
 
 use super::message::{OllamaFunction, OllamaToolCall};

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use tengen_output::Event;
-
 use utoipa::ToSchema;
 
 use super::envelope::{ChunkHeader, FinishReason};

@@ -1,25 +1,35 @@
 //! A bound on one kind of memory, which holds across all open requests.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use metrics::{Gauge, gauge};
 
 use crate::error::{Error, Kind, Result};
 use crate::memory;
 
-/// The last quarter of a budget is kept for shares up to this part of it, so that large ones shut nobody out.
-const SMALL_PART: usize = 256;
+/// So that nobody is shut out, the last quarter is kept for shares up to this part of a budget.
+const SMALL_SHARE: usize = 256;
+/// It is also open to callers who hold up to this part, and its second half only to them.
+const SMALL_CALLER: usize = 16;
 /// When a share this large ends, its memory goes back to the system.
 const TRIM_BYTES: usize = 8 << 20;
 
 pub struct Budget {
     bytes: usize,
-    used: AtomicUsize,
+    usage: Mutex<Usage>,
     gauge: Gauge,
     /// For errors: what takes the memory, and how to need less.
     what: &'static str,
     advice: &'static str,
+}
+
+#[derive(Default)]
+struct Usage {
+    total: usize,
+    /// Callers who hold nothing have no entry.
+    callers: HashMap<Arc<str>, usize>,
 }
 
 impl Budget {
@@ -27,30 +37,35 @@ impl Budget {
         let gauge =
             gauge!(description: "Bytes charged for answers and logprobs", "tengen_answer_memory_bytes");
         let advice = "ask for fewer answers, tokens or logprobs, or raise --max-answer-memory";
-        Arc::new(Self { bytes: mebibytes << 20, used: 0.into(), gauge, what: "answers", advice })
+        Arc::new(Self { bytes: mebibytes << 20, usage: Mutex::default(), gauge, what: "answers", advice })
     }
 
     pub fn for_grammars() -> Arc<Self> {
         let gauge = gauge!(description: "Bytes charged for grammars in use", "tengen_grammar_memory_bytes");
         let advice = "use a simpler schema or regex, or ask for fewer answers";
-        Arc::new(Self { bytes: 256 << 20, used: 0.into(), gauge, what: "grammars", advice })
+        Arc::new(Self { bytes: 384 << 20, usage: Mutex::default(), gauge, what: "grammars", advice })
     }
 
-    pub fn share(self: &Arc<Self>) -> Share {
-        Share { budget: Arc::clone(self), bytes: 0.into() }
+    pub fn share(self: &Arc<Self>, caller: &Arc<str>) -> Share {
+        Share { budget: Arc::clone(self), caller: Arc::clone(caller), bytes: 0.into() }
+    }
+
+    fn usage(&self) -> MutexGuard<'_, Usage> {
+        self.usage.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 /// What one request holds of a budget, until it is dropped.
 pub struct Share {
     budget: Arc<Budget>,
+    caller: Arc<str>,
     bytes: AtomicUsize,
 }
 
 impl Share {
     /// Never waits. More than half the budget is the request's fault, and anything less that does not fit is a 429.
     pub fn grow(&self, more: usize) -> Result<()> {
-        let Budget { bytes: total, used, gauge, what, advice } = &*self.budget;
+        let Budget { bytes: total, gauge, what, advice, .. } = &*self.budget;
         if more == 0 {
             return Ok(());
         }
@@ -62,15 +77,22 @@ impl Share {
                 format_args!("the {what} of this request need {own} MiB, and the limit is {most}; {advice}");
             return Err(Error::new(Kind::Invalid, reason));
         }
-        let ceiling = if own <= total / SMALL_PART { *total } else { total / 4 * 3 };
-        let add = |used: usize| Some(used + more).filter(|&used| used <= ceiling);
-        if used.try_update(Ordering::Relaxed, Ordering::Relaxed, add).is_err() {
+        let mut usage = self.budget.usage();
+        let callers = usage.callers.get(&self.caller).unwrap_or(&0) + more;
+        let eighths = match (callers <= total / SMALL_CALLER, own <= total / SMALL_SHARE) {
+            (true, _) => 8,
+            (false, true) => 7,
+            (false, false) => 6,
+        };
+        if usage.total + more > total / 8 * eighths {
             let total = mebibytes(*total);
             let reason = format_args!(
                 "open requests have taken the {total} MiB for {what}; try again shortly, or {advice}"
             );
             return Err(Error::new(Kind::Overloaded, reason));
         }
+        usage.total += more;
+        usage.callers.insert(Arc::clone(&self.caller), callers);
         self.bytes.fetch_add(more, Ordering::Relaxed);
         gauge.increment(more as f64);
         Ok(())
@@ -80,10 +102,18 @@ impl Share {
 impl Drop for Share {
     fn drop(&mut self) {
         let bytes = *self.bytes.get_mut();
-        self.budget.used.fetch_sub(bytes, Ordering::Relaxed);
+        if bytes == 0 {
+            return;
+        }
+        let mut usage = self.budget.usage();
+        usage.total -= bytes;
+        if let Some(rest @ 1..) = usage.callers.remove(&self.caller).map(|held| held - bytes) {
+            usage.callers.insert(Arc::clone(&self.caller), rest);
+        }
+        drop(usage);
         self.budget.gauge.decrement(bytes as f64);
         if bytes >= TRIM_BYTES {
-            memory::trim_soon();
+            memory::trim_and_drop(());
         }
     }
 }

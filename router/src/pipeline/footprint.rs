@@ -25,7 +25,10 @@ pub struct Footprint {
 
 impl Footprint {
     pub fn new(prompt_tokens: usize, max_tokens: usize, settings: &Settings) -> Self {
-        let limited = matches!(settings.length, Length::UpTo(tokens) | Length::Reserved { tokens, .. } if tokens <= max_tokens);
+        let limited = match settings.length {
+            Length::UpTo(tokens) | Length::Reserved { tokens, .. } => tokens <= max_tokens,
+            _ => false,
+        };
         let tokens =
             if limited || settings.ignore_eos { max_tokens } else { max_tokens.min(EXPECTED_TOKENS) };
         let top = settings.sampling.top_logprobs as usize;

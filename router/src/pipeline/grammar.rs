@@ -1,15 +1,19 @@
 //! Plans a request's replies, with its grammar compiled apart from plain requests and charged to a budget.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use tengen_engine::Constraint;
 use tengen_output::{Attempt, Effort, Format, Matcher, ReplyPlan, ReplySettings, Unplanned};
 use tengen_prompt::ChatPlan;
 
 use super::budget::Share;
+use super::workspace::excess_bytes;
 use super::{Pipeline, RequestHandle, Settings};
 use crate::error::{Error, Kind, Result};
+
+/// No more of a body's JSON values can belong to its schemas.
+const MAX_SCHEMA_VALUES: usize = 1 << 18;
 
 /// All that the plans of a request's replies depend on.
 pub(super) struct Replies {
@@ -57,12 +61,16 @@ impl RequestHandle {
             let attempt = Attempt::new(effort, salt, Arc::clone(&cancel.0));
             move || replies.plan(attempt, handle.pipeline())
         };
+        let parsed_schemas = self.pipeline().grammar_budget.share(self.caller());
         let lane = match replies.settings.needs_grammar() {
             true if options.disable_grammar_support => {
                 let reason = "needs a grammar, and the server has --disable-grammar-support";
                 return Err(Error::invalid(replies.format_field, reason));
             }
-            true => &workers.quick_grammars,
+            true => {
+                parsed_schemas.grow(excess_bytes(self.body_values().min(MAX_SCHEMA_VALUES)))?;
+                &workers.quick_grammars
+            }
             false => self.lane(),
         };
         let mut plans = lane.run(self.caller(), work(Effort::Quick)).await?;
@@ -85,15 +93,16 @@ pub(super) struct GrammarMemory {
     share: Share,
     /// The most that a choice has seen of what they all share.
     shared_bytes: AtomicUsize,
+    exhaustion: Arc<OnceLock<(Kind, String)>>,
 }
 
 impl GrammarMemory {
-    pub fn reserve(plans: &[ReplyPlan], choices: usize, pipeline: &Pipeline) -> Result<Arc<Self>> {
+    pub fn reserve(plans: &[ReplyPlan], choices: usize, handle: &RequestHandle) -> Result<Arc<Self>> {
         let shared = plans.iter().map(|plan| plan.grammar_bytes().0).max().unwrap_or(0);
         let own: usize = plans.iter().map(|plan| plan.grammar_bytes().1).sum();
-        let share = pipeline.grammar_budget.share();
+        let share = handle.pipeline().grammar_budget.share(handle.caller());
         share.grow(shared + own * choices)?;
-        Ok(Arc::new(Self { share, shared_bytes: shared.into() }))
+        Ok(Arc::new(Self { share, shared_bytes: shared.into(), exhaustion: Arc::clone(handle.exhaustion()) }))
     }
 
     pub fn constrain(self: &Arc<Self>, matcher: Matcher) -> Box<dyn Constraint> {
@@ -108,7 +117,10 @@ struct Grammar {
 
 impl Grammar {
     fn charge(&self, bytes: usize) -> Result<(), String> {
-        self.memory.share.grow(bytes).map_err(|error| error.to_string())
+        let GrammarMemory { share, exhaustion, .. } = &*self.memory;
+        share
+            .grow(bytes)
+            .map_err(|error| exhaustion.get_or_init(|| (error.kind, error.to_string())).1.clone())
     }
 }
 

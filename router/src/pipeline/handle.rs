@@ -1,5 +1,6 @@
 //! The handle of one open HTTP request, from its arrival until its last token.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -7,19 +8,17 @@ use bytes::Bytes;
 use serde_json::Value;
 use tengen_engine::Call;
 use tengen_lanes::Lane;
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::budget::Share;
 use super::permits::Permit;
+use super::workspace::{Room, excess_bytes};
 use super::{CacheSalt, Finish, Pipeline, Usage, report};
 use crate::error::{Error, Kind, Result};
 use crate::json;
-use crate::server::{Generated, RequestRecord};
+use crate::server::{BodyShare, Generated, RequestRecord};
 
 /// A body up to this size is parsed on the async thread, which is quicker than waking a worker.
 const INLINE_BODY_BYTES: usize = 16 << 10;
-/// A body with no more JSON values than this never waits for room to be parsed in.
-const FREE_VALUES: usize = 1 << 13;
 
 /// Everybody, on a server without keys.
 const ANONYMOUS: &str = "anonymous";
@@ -41,14 +40,18 @@ struct Shared {
     record: RequestRecord,
     arrival: Instant,
     body_bytes: usize,
-    body_values: OnceLock<usize>,
+    body_values: AtomicUsize,
     call: OnceLock<Call>,
     answer_memory: Share,
     outcome: Mutex<Outcome>,
-    /// Held while the parsed body is around.
-    parsed: Mutex<Option<OwnedSemaphorePermit>>,
+    body_memory: Mutex<Option<BodyMemory>>,
+    /// Why its grammar was stopped in mid-reply, if that was for want of memory.
+    exhaustion: Arc<OnceLock<(Kind, String)>>,
     permit: Permit,
 }
+
+/// What a body holds of the server's memory, until its prompts are tokens and the last clone is gone.
+pub type BodyMemory = Arc<(Arc<BodyShare>, Room)>;
 
 #[derive(Default)]
 struct Outcome {
@@ -82,11 +85,12 @@ impl RequestHandle {
             record,
             arrival: Instant::now(),
             body_bytes,
-            body_values: OnceLock::new(),
+            body_values: 0.into(),
             call: OnceLock::new(),
-            answer_memory: pipeline.answer_budget.share(),
+            answer_memory: pipeline.answer_budget.share(&permit.caller),
             outcome: Mutex::default(),
-            parsed: Mutex::default(),
+            body_memory: Mutex::default(),
+            exhaustion: Arc::default(),
             permit,
             pipeline,
         })))
@@ -96,7 +100,7 @@ impl RequestHandle {
         &self.0.pipeline
     }
 
-    pub(super) fn caller(&self) -> &str {
+    pub(super) fn caller(&self) -> &Arc<str> {
         &self.0.permit.caller
     }
 
@@ -127,21 +131,46 @@ impl RequestHandle {
         self.0.arrival.elapsed()
     }
 
-    /// JSON can grow fifty times when it is parsed, so bodies with many values take turns.
-    pub async fn parse(&self, body: Bytes) -> Result<Value> {
+    /// A large body waits for room to be worked on.
+    pub async fn parse(&self, body: Bytes, share: Arc<BodyShare>) -> Result<Value> {
         let text = body.clone();
-        let values = self.read(move |_| json::count_values(&text)).await?;
-        self.0.body_values.get_or_init(|| values);
-        if values > FREE_VALUES {
-            let room = Arc::clone(&self.pipeline().parsed_values).acquire_many_owned(values as u32).await;
-            *lock(&self.0.parsed) = room.ok();
+        let plain = self.read(move |_| json::count_values(&text)).await?;
+        let mut values = plain;
+        loop {
+            let room = self.pipeline().workspace.room_for(body.len(), values).await;
+            *lock(&self.0.body_memory) = Some(Arc::new((Arc::clone(&share), room)));
+            self.0.body_values.store(values, Ordering::Relaxed);
+            let text = body.clone();
+            let parse = move |_: &Pipeline| {
+                let parsed = json::parse(&text)?;
+                let all = json::count_embedded_values(&parsed, plain)?;
+                Ok((all, (excess_bytes(all - values) == 0).then_some(parsed)))
+            };
+            match self.read(parse).await? {
+                (_, Some(parsed)) => return Ok(parsed),
+                // Waiting for more room while holding some could deadlock.
+                (all, None) => values = all,
+            }
+            self.prepared();
         }
-        self.read(move |_| json::parse(&body)).await
     }
 
-    /// Gives back the permits for the parsed body, which has been tokenized and dropped.
+    /// For a body that holds several requests.
+    pub fn body_memory(&self) -> Option<BodyMemory> {
+        lock(&self.0.body_memory).clone()
+    }
+
+    /// Gives back the memory of the body, which has been tokenized and dropped.
     pub(super) fn prepared(&self) {
-        lock(&self.0.parsed).take();
+        lock(&self.0.body_memory).take();
+    }
+
+    pub(super) fn body_values(&self) -> usize {
+        self.0.body_values.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn exhaustion(&self) -> &Arc<OnceLock<(Kind, String)>> {
+        &self.0.exhaustion
     }
 
     /// Does work that takes time in proportion to the body.
@@ -162,7 +191,7 @@ impl RequestHandle {
     }
 
     pub(super) fn lane(&self) -> &Lane {
-        self.pipeline().workers.for_body(self.0.body_bytes, self.0.body_values.get().copied().unwrap_or(0))
+        self.pipeline().workers.for_body(self.0.body_bytes, self.body_values())
     }
 
     pub fn responded(&self) {

@@ -16,6 +16,7 @@ mod submit;
 mod token_list;
 mod update;
 mod workers;
+mod workspace;
 
 use std::process::Command;
 use std::sync::Arc;
@@ -25,7 +26,6 @@ use tengen_engine::Engine;
 use tengen_images::Images;
 use tengen_output::{Planner, Vocabulary};
 use tengen_prompt::{Prompter, Renderer};
-use tokio::sync::Semaphore;
 
 pub use self::answer::Answer;
 use self::budget::Budget;
@@ -40,6 +40,7 @@ pub use self::run::Run;
 pub use self::token_list::{TokenList, TokenView};
 pub use self::update::{End, Finish, Update, Usage};
 use self::workers::Workers;
+use self::workspace::Workspace;
 
 use crate::RouterArgs;
 use crate::options::RequestOptions;
@@ -61,8 +62,7 @@ pub struct Pipeline {
     permits: Arc<Permits>,
     answer_budget: Arc<Budget>,
     grammar_budget: Arc<Budget>,
-    /// One permit for each JSON value that large bodies may hold together.
-    parsed_values: Arc<Semaphore>,
+    workspace: Workspace,
     workers: Workers,
 }
 
@@ -102,7 +102,7 @@ impl Pipeline {
             permits: Permits::new(options.max_concurrent_requests.get()),
             answer_budget: Budget::for_answers(options.max_answer_memory.get() as usize),
             grammar_budget: Budget::for_grammars(),
-            parsed_values: Arc::new(Semaphore::new(2 * crate::json::MAX_VALUES)),
+            workspace: Workspace::new(),
             workers: Workers::new(options.validation_workers.get()),
             options,
             engine,

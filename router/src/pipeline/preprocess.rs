@@ -43,11 +43,11 @@ impl RequestHandle {
     /// The prompt that generation would run, even if it is too long for that.
     pub async fn inspect(&self, input: Input, settings: Settings) -> Result<Prompt> {
         let inputs = self.preprocess(vec![input]).await?;
-        self.work(move |pipeline| match inputs[0].truncates() {
+        let measure = move |pipeline: &Pipeline| match inputs[0].truncates() {
             true => inputs[0].fit(&settings, pipeline),
             false => inputs[0].prompt(pipeline, pipeline.max_input_tokens.max(MAX_INSPECTED_TOKENS)),
-        })
-        .await
+        };
+        self.work(measure).await.inspect(|_| self.prepared())
     }
 }
 

@@ -75,6 +75,8 @@ impl Run {
         let step = match self.streams.next().await? {
             Ok(step) => step,
             Err(error) => {
+                let error =
+                    self.handle.exhaustion().get().map_or(error, |(kind, cause)| Error::new(*kind, cause));
                 self.handle.failed(error.kind);
                 self.streams.clear();
                 return Some(Err(error));

@@ -49,8 +49,8 @@ impl RequestHandle {
         let salt = self.salt(settings.cache_salt);
         let plans = self.plan_replies(&mut fitted, &mut settings, salt).await?;
         let call = self.call(settings.priority).with_cache_salt(salt);
-        let add_choices = move |pipeline: &Pipeline| {
-            let memory = GrammarMemory::reserve(&plans, settings.choices, pipeline)?;
+        let memory = GrammarMemory::reserve(&plans, settings.choices, self)?;
+        let add_choices = move |_: &Pipeline| {
             let add =
                 |(prompt, plan): (&mut Fitted, _)| add_choices(&mut prompt.job, plan, &settings, &memory);
             Ok((fitted.iter_mut().zip(&plans).map(add).collect(), fitted))
@@ -125,7 +125,7 @@ impl RequestHandle {
             started = timeout(limit, call.started()) => started.map_err(|_| {
                 let seconds = limit.as_secs_f64();
                 self.failed(Kind::Overloaded);
-                let reason = format!("Model is overloaded: no step came within {seconds} s (--queue-timeout)");
+                let reason = format!("Model is overloaded: no step came in {seconds} s (--queue-timeout)");
                 Error::new(Kind::Overloaded, reason)
             }),
         }

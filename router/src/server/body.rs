@@ -1,11 +1,12 @@
 //! Reads request bodies, within bounds on each one's size and pace and on the memory of all.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use futures_util::StreamExt;
-use tokio::sync::{Mutex, MutexGuard, Semaphore, SemaphorePermit};
+use tokio::sync::{Mutex, OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::ServerOptions;
@@ -25,16 +26,16 @@ pub struct Bodies {
     limit: usize,
     client_timeout: Duration,
     /// A body takes permits as its bytes arrive, so a slow sender cannot reserve what it has not sent.
-    pool: Semaphore,
+    pool: Arc<Semaphore>,
     /// Half-read bodies could fill the pool and wait for each other. One at a time may go past the pool.
-    overflow: Mutex<()>,
+    overflow: Arc<Mutex<()>>,
 }
 
 /// A body's share of memory, to keep for as long as it or its parsed form is around.
 #[derive(Default)]
-pub struct Share<'a> {
-    permits: Option<SemaphorePermit<'a>>,
-    overflow: Option<MutexGuard<'a, ()>>,
+pub struct BodyShare {
+    permits: Option<OwnedSemaphorePermit>,
+    overflow: Option<OwnedMutexGuard<()>>,
 }
 
 impl Bodies {
@@ -43,7 +44,7 @@ impl Bodies {
         let limit = options.payload_limit.get();
         let pool =
             Semaphore::new(limit.saturating_mul(POOL_BODIES).clamp(*POOL_BYTES.start(), *POOL_BYTES.end()));
-        Self { limit, client_timeout: options.client_timeout, pool, overflow: Mutex::new(()) }
+        Self { limit, client_timeout: options.client_timeout, pool: pool.into(), overflow: Arc::default() }
     }
 
     pub fn check_size(&self, bytes: usize) -> Result<()> {
@@ -54,10 +55,10 @@ impl Bodies {
         Err(Error::new(Kind::TooLarge, reason))
     }
 
-    pub async fn read(&self, body: &mut Body) -> Result<(Bytes, Share<'_>)> {
+    pub async fn read(&self, body: &mut Body) -> Result<(Bytes, BodyShare)> {
         let too_slow = |_| Error::new(Kind::Timeout, "the body arrived too slowly (--client-timeout)");
         let mut chunks = http_body_util::BodyDataStream::new(body);
-        let (mut bytes, mut values, mut share) = (Vec::new(), 0, Share::default());
+        let (mut bytes, mut values, mut share) = (Vec::new(), 0, BodyShare::default());
         let mut deadline = Instant::now() + self.client_timeout;
         while let Some(chunk) = timeout_at(deadline, chunks.next()).await.map_err(too_slow)? {
             let chunk =
@@ -80,19 +81,20 @@ impl Bodies {
         Ok((bytes.into(), share))
     }
 
-    async fn grow<'a>(&'a self, share: &mut Share<'a>, total: usize) -> Result<()> {
-        let missing =
-            total.saturating_sub(FREE_BYTES + share.permits.as_ref().map_or(0, SemaphorePermit::num_permits));
+    async fn grow(&self, share: &mut BodyShare, total: usize) -> Result<()> {
+        let missing = total
+            .saturating_sub(FREE_BYTES + share.permits.as_ref().map_or(0, OwnedSemaphorePermit::num_permits));
         if missing == 0 || share.overflow.is_some() {
             return Ok(());
         }
+        let permits = Arc::clone(&self.pool).acquire_many_owned(u32::try_from(missing).unwrap_or(u32::MAX));
         tokio::select! {
             biased;
-            Ok(more) = self.pool.acquire_many(u32::try_from(missing).unwrap_or(u32::MAX)) => match &mut share.permits {
+            Ok(more) = permits => match &mut share.permits {
                 Some(permits) => permits.merge(more),
                 None => share.permits = Some(more),
             },
-            overflow = timeout(self.client_timeout, self.overflow.lock()) => {
+            overflow = timeout(self.client_timeout, Arc::clone(&self.overflow).lock_owned()) => {
                 let full = |_| Error::new(Kind::Overloaded, "too many large requests are open; try again");
                 share.overflow = Some(overflow.map_err(full)?);
             }

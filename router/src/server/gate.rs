@@ -119,15 +119,16 @@ impl Gate {
         yield_now().await;
         drop(turn);
 
-        let (head, mut body) = request.into_parts();
+        let (mut head, mut body) = request.into_parts();
         let routes = match self.admit(&head, body.size_hint().lower()).await {
             Ok(routes) => routes,
             // This client waits to be asked for its body, so there is none to discard.
             Err(refusal) if head.headers.contains_key(header::EXPECT) => return Err(refusal),
             Err(refusal) => return Err(body::discard(body, refusal)),
         };
-        let (bytes, _share) =
+        let (bytes, share) =
             self.bodies.read(&mut body).await.map_err(|refusal| body::discard(body, refusal))?;
+        head.extensions.insert(Arc::new(share));
         let handler = routes.oneshot(Request::from_parts(head, Body::from(bytes)));
         let Ok(response) = AssertUnwindSafe(handler).catch_unwind().await.map_err(|_| Error::bug())?;
         Ok(response)

@@ -23,6 +23,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
 
+pub(crate) use self::body::BodyShare;
 use self::connections::Connections;
 use self::gate::{Gate, Phase};
 pub use self::listen::listen;

@@ -106,20 +106,20 @@ impl Drop for OpenRequest {
         let generated = *self.record.generated.lock().unwrap_or_else(PoisonError::into_inner);
         let trace = self.span.as_ref().map(|span| span.span_context().trace_id().to_string());
         tracing::info!(
-                    request_id = %self.record.id,
-                    caller = self.record.caller().as_deref(),
-        status = self.status,
-                    duration_ms = self.arrived.elapsed().as_millis() as u64,
-                    prompt_tokens = generated.map(|total| total.prompt_tokens),
-                    cached_tokens = generated.map(|total| total.cached_tokens),
-                    generated_tokens = generated.map(|total| total.generated_tokens),
-                    finish_reason = generated.map(|total| tracing::field::display(total.finish_reason)),
-                    abandoned = (!self.whole).then_some(true),
-                    trace_id = trace.as_deref().map(tracing::field::display),
-                    "{} {}",
-                    self.method,
-                    self.path,
-                );
+            request_id = %self.record.id,
+            caller = self.record.caller().as_deref(),
+            status = self.status,
+            duration_ms = self.arrived.elapsed().as_millis() as u64,
+            prompt_tokens = generated.map(|total| total.prompt_tokens),
+            cached_tokens = generated.map(|total| total.cached_tokens),
+            generated_tokens = generated.map(|total| total.generated_tokens),
+            finish_reason = generated.map(|total| tracing::field::display(total.finish_reason)),
+            abandoned = (!self.whole).then_some(true),
+            trace_id = trace.as_deref().map(tracing::field::display),
+            "{} {}",
+            self.method,
+            self.path,
+        );
 
         let Some(span) = &mut self.span else { return };
         span.set_attributes([

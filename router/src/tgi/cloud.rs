@@ -53,10 +53,11 @@ struct VertexResponse {
 )]
 pub async fn vertex(handle: RequestHandle, body: Value) -> Result<Response> {
     let instances = handle.read(|pipeline| read_instances(body, pipeline)).await?;
-    let mut runs = Vec::new();
+    let (mut runs, body_memory) = (Vec::new(), handle.body_memory());
     for (index, (request, prefix)) in instances.into_iter().enumerate() {
         runs.push((handle.start(request).await.map_err(within(index))?, prefix));
     }
+    drop(body_memory);
     let predictions = runs.into_iter().map(|(mut run, prefix)| async move {
         let mut answers = run.collect().await?;
         Answer::keep_best(&mut answers, 1);

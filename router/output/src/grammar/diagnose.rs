@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use super::keywords::list;
+use super::references::MAX_VISITS;
 use super::schema::{Schema, subschemas};
 
 /// Compiles ever smaller parts of `schema`, while there is time. `None` if the schema compiles.
@@ -39,7 +41,9 @@ pub(super) fn diagnose(
         })
         .map(|keyword| format!("`{keyword}`"))
         .collect();
-    if reason.starts_with("oneOf") {
+    if reason.starts_with("oneOf") && list(&part["oneOf"]).len() > MAX_VISITS {
+        reason = format!("more than {MAX_VISITS} branches cannot be told apart; use `anyOf` or `enum`");
+    } else if reason.starts_with("oneOf") {
         reason =
             "a value could fit more than one branch; use `anyOf`, or give each branch a different `const`"
                 .into();

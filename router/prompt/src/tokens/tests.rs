@@ -5,6 +5,7 @@ use std::path::Path;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use tengen_jinja::Origin;
 
 use super::*;
 
@@ -49,7 +50,7 @@ proptest! {
     fn pieces_join_into_the_tokens_of_the_whole(runs in runs(), piece_bytes in 200..3000_usize) {
         let mut text = Text::default();
         for (word, length, from_client) in runs {
-            let origin = if from_client { tengen_jinja::Origin::Client(0) } else { tengen_jinja::Origin::Template };
+            let origin = if from_client { Origin::Client(0) } else { Origin::Template };
             text.push_from(&word.repeat(length), origin);
         }
         for (encoder, controls) in MODELS.map(encoder) {

@@ -70,8 +70,10 @@ impl ToolProbes {
     /// `sent_tools` says whether the request had tools, even if they are no longer in the conversation.
     pub fn get(&self, chat: &Conversation, sent_tools: bool, template: &ProbedTemplate) -> ToolSupport {
         let Conversation { tools, kwargs, go_template, .. } = chat;
-        let key =
-            blake3::hash(json!([sent_tools, tools.is_empty(), kwargs, go_template]).to_string().as_bytes());
+        let mut key = blake3::Hasher::new();
+        // Neither JSON values nor a hasher can fail.
+        let _ = serde_json::to_writer(&mut key, &(sent_tools, tools.is_empty(), kwargs, go_template));
+        let key = key.finalize();
         let known = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(support) = known().get(&key) {
             return *support;
