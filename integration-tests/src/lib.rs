@@ -39,6 +39,12 @@ pub fn wait_for<T>(what: &str, limit: Duration, probe: impl FnMut() -> Option<T>
     poll(limit, probe).unwrap_or_else(|| panic!("gave up after {limit:?} waiting for {what}"))
 }
 
+#[track_caller]
+pub fn wait_for_metric(server: &Client, series: &str, value: usize) {
+    let what = format!("{series} to be {value}");
+    wait_for(&what, PATIENCE, || (server.metric(series) == Some(value as f64)).then_some(()));
+}
+
 fn poll<T>(limit: Duration, mut probe: impl FnMut() -> Option<T>) -> Option<T> {
     let deadline = Instant::now() + limit;
     loop {

@@ -10,7 +10,7 @@ mod processes;
 mod surroundings;
 
 use serde_json::{Value, json};
-use tengen_integration_tests::{Client, Launch, PATIENCE, fixture, wait_for};
+use tengen_integration_tests::{Client, Launch, fixture, wait_for_metric};
 
 const CHAT: &str = "/v1/chat/completions";
 
@@ -31,12 +31,6 @@ fn streamed(mut request: Value) -> Value {
 #[track_caller]
 fn assert_serves(server: &Client) {
     assert_eq!(server.post(CHAT, &chat("Hello", 3)).ok()["usage"]["completion_tokens"], 3);
-}
-
-#[track_caller]
-fn wait_for_metric(server: &Client, series: &str, value: usize) {
-    let what = format!("{series} to be {value}");
-    wait_for(&what, PATIENCE, || (server.metric(series) == Some(value as f64)).then_some(()));
 }
 
 /// Checks that a log ends in its only error, which has each of `words`.

@@ -14,7 +14,7 @@ use std::env;
 
 use reqwest::Method;
 use serde_json::{Value, json};
-use tengen_integration_tests::{Client, Launch, PATIENCE, Reply, costly::Size, fixture, wait_for};
+use tengen_integration_tests::{Client, Launch, Reply, costly::Size, fixture, wait_for_metric};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
@@ -43,13 +43,6 @@ fn post_as(server: &Client, key: &str, path: &str, body: &Value) -> Reply {
 
 fn metric(server: &Client, series: &str) -> usize {
     server.metric(series).unwrap_or(0.0) as usize
-}
-
-#[track_caller]
-fn wait_for_metric(server: &Client, series: &str, value: usize) {
-    wait_for(&format!("{series} to be {value}"), PATIENCE, || {
-        (metric(server, series) == value).then_some(())
-    });
 }
 
 /// Makes a test of each named input.

@@ -1,11 +1,11 @@
 //! A bound on one kind of memory, which holds across all open requests.
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use metrics::{Gauge, gauge};
 
+use super::tally::Tally;
 use crate::error::{Error, Kind, Result};
 use crate::memory;
 
@@ -18,18 +18,11 @@ const TRIM_BYTES: usize = 8 << 20;
 
 pub struct Budget {
     bytes: usize,
-    usage: Mutex<Usage>,
+    usage: Mutex<Tally>,
     gauge: Gauge,
     /// For errors: what takes the memory, and how to need less.
     what: &'static str,
     advice: &'static str,
-}
-
-#[derive(Default)]
-struct Usage {
-    total: usize,
-    /// Callers who hold nothing have no entry.
-    callers: HashMap<Arc<str>, usize>,
 }
 
 impl Budget {
@@ -50,7 +43,7 @@ impl Budget {
         Share { budget: Arc::clone(self), caller: Arc::clone(caller), bytes: 0.into() }
     }
 
-    fn usage(&self) -> MutexGuard<'_, Usage> {
+    fn usage(&self) -> MutexGuard<'_, Tally> {
         self.usage.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -78,21 +71,20 @@ impl Share {
             return Err(Error::new(Kind::Invalid, reason));
         }
         let mut usage = self.budget.usage();
-        let callers = usage.callers.get(&self.caller).unwrap_or(&0) + more;
+        let callers = usage.of(&self.caller) + more;
         let eighths = match (callers <= total / SMALL_CALLER, own <= total / SMALL_SHARE) {
             (true, _) => 8,
             (false, true) => 7,
             (false, false) => 6,
         };
-        if usage.total + more > total / 8 * eighths {
+        if usage.total() + more > total / 8 * eighths {
             let total = mebibytes(*total);
             let reason = format_args!(
                 "open requests have taken the {total} MiB for {what}; try again shortly, or {advice}"
             );
             return Err(Error::new(Kind::Overloaded, reason));
         }
-        usage.total += more;
-        usage.callers.insert(Arc::clone(&self.caller), callers);
+        usage.add(&self.caller, more);
         self.bytes.fetch_add(more, Ordering::Relaxed);
         gauge.increment(more as f64);
         Ok(())
@@ -105,12 +97,7 @@ impl Drop for Share {
         if bytes == 0 {
             return;
         }
-        let mut usage = self.budget.usage();
-        usage.total -= bytes;
-        if let Some(rest @ 1..) = usage.callers.remove(&self.caller).map(|held| held - bytes) {
-            usage.callers.insert(Arc::clone(&self.caller), rest);
-        }
-        drop(usage);
+        self.budget.usage().remove(&self.caller, bytes);
         self.budget.gauge.decrement(bytes as f64);
         if bytes >= TRIM_BYTES {
             memory::trim_and_drop(());

@@ -13,6 +13,7 @@ mod report;
 mod request;
 mod run;
 mod submit;
+mod tally;
 mod token_list;
 mod update;
 mod workers;

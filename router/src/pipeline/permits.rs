@@ -1,14 +1,12 @@
 //! Bounds the open requests, without letting one caller take every place.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-type Counts = HashMap<Arc<str>, usize>;
+use super::tally::Tally;
 
 pub struct Permits {
     limit: usize,
-    /// Callers with nothing open have no entry.
-    open: Mutex<Counts>,
+    open: Mutex<Tally>,
 }
 
 pub struct Permit {
@@ -25,24 +23,21 @@ impl Permits {
     /// less than an equal part of it still gets in.
     pub fn try_take(self: &Arc<Self>, caller: Arc<str>) -> Option<Permit> {
         let mut open = self.open();
-        let (total, own) = (open.values().sum::<usize>(), open.get(&caller).copied().unwrap_or(0));
-        let below_share = own == 0 || own < self.limit / open.len();
+        let (total, own) = (open.total(), open.of(&caller));
+        let below_share = own == 0 || own < self.limit / open.holders();
         (total < self.limit || (below_share && total / 2 < self.limit)).then(|| {
-            open.insert(Arc::clone(&caller), own + 1);
+            open.add(&caller, 1);
             Permit { permits: Arc::clone(self), caller }
         })
     }
 
-    fn open(&self) -> MutexGuard<'_, Counts> {
+    fn open(&self) -> MutexGuard<'_, Tally> {
         self.open.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut open = self.permits.open();
-        if let Some(others @ 1..) = open.remove(&self.caller).map(|count| count - 1) {
-            open.insert(Arc::clone(&self.caller), others);
-        }
+        self.permits.open().remove(&self.caller, 1);
     }
 }
