@@ -19,7 +19,8 @@ def user(text: str) -> Json:
 def text_of(tokenizer: Any, ids: list[int]) -> str:
     """As the tokenizer decodes, but for one thing that no stream can do: where a run of byte-fallback
     tokens has a stray byte, it blanks the whole run, with the whole characters that came before."""
-    pieces: list[str] = tokenizer.convert_ids_to_tokens(ids, skip_special_tokens=True)
+    # An id that only pads the vocabulary has no piece.
+    pieces: list[str] = list(filter(None, tokenizer.convert_ids_to_tokens(ids, skip_special_tokens=True)))
     fallbacks = [re.fullmatch("<0x(..)>", piece) for piece in pieces]
     text: str = tokenizer.decode(ids, skip_special_tokens=True)
     if "\N{REPLACEMENT CHARACTER}" not in text or not any(fallbacks):
@@ -31,10 +32,14 @@ def text_of(tokenizer: Any, ids: list[int]) -> str:
     return b"".join(parts).decode(errors="replace").removeprefix(" ")
 
 
+def prompt_ids(tokenizer: Any, messages: list[Json]) -> list[int]:
+    rendered = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    return list(tokenizer(rendered, add_special_tokens=False).input_ids)
+
+
 def record(name: str, model: Any, tokenizer: Any, messages: list[Json], max_tokens: int) -> Json:
     """One case. Each step runs the whole sequence, so that no cache of transformers' plays a part."""
-    rendered = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    prompt = tokenizer(rendered, add_special_tokens=False).input_ids
+    prompt = prompt_ids(tokenizer, messages)
     ends = torch.tensor(model.generation_config.eos_token_id).flatten().tolist()
 
     def logprobs_after(ids: list[int]) -> torch.Tensor:

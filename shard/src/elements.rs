@@ -49,3 +49,19 @@ pub fn convert(view: &Rows, target: Element) -> Vec<u8> {
     });
     bytes
 }
+
+/// The bytes of the view's transpose.
+pub fn transposed(view: &Rows) -> Vec<u8> {
+    // A strip of rows stays in the cache while its columns are read.
+    const STRIP: usize = 32;
+    let (size, lines) = (view.element.size(), Vec::from_iter(lines(view)));
+    let mut bytes = vec![0; view.rows * view.columns * size];
+    for (strip, lines) in lines.chunks(STRIP).enumerate() {
+        for (column, target) in bytes.chunks_exact_mut(view.rows * size).enumerate() {
+            let halves = target[strip * STRIP * size..].as_chunks_mut::<2>().0;
+            let sources = lines.iter().flat_map(|line| line[column * size..][..size].as_chunks::<2>().0);
+            halves.iter_mut().zip(sources).for_each(|(half, source)| *half = *source);
+        }
+    }
+    bytes
+}

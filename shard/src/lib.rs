@@ -5,6 +5,7 @@ mod collective;
 mod config;
 mod device;
 mod elements;
+mod layout;
 mod memory;
 mod model;
 mod ops;

@@ -1,16 +1,21 @@
-//! Works out whether the weights fit in memory, and how large the KV cache may be.
+//! Works out whether the weights fit in memory, and how large the caches may be.
 
 use anyhow::{Result, ensure};
 use candle_core::DType;
 use tengen_proto::{BLOCK_TOKENS, WarmupRequest};
 
 use crate::config::Config;
+use crate::layout::Units;
 use crate::memory::Bytes;
 use crate::options::{Quantize, ShardOptions};
 
 /// On a CPU, the prefix cache would in time fill any memory that it is given. So unless one sequence
 /// needs more, it is given this many tokens.
 const DEFAULT_HOST_TOKENS: usize = 65_536;
+/// Where no layer has full attention its blocks cost nothing, but the router keeps a table of them.
+const MAX_FREE_BLOCKS: usize = 1 << 15;
+/// By default each slot has this many snapshots, and there are at least as many as for 32 slots.
+const SNAPSHOTS_PER_SLOT: usize = 2;
 /// Attention's tiles, cuBLAS's workspace and the allocator's slack.
 const GPU_RESERVE: u64 = 3 << 29;
 
@@ -43,46 +48,122 @@ pub fn check_host(config: &Config, tower_parameters: u64, options: &ShardOptions
     Ok(())
 }
 
-/// The memory that one rank has for its KV cache.
-pub struct KvMemory {
+/// The memory that one rank has for its caches.
+pub struct CacheMemory {
     /// This rank's share of what is free with the weights loaded.
     pub free: u64,
     pub on_gpu: bool,
-    pub block_bytes: u64,
+    pub units: Units,
+    pub window: Option<usize>,
     /// The most blocks that the operations can address.
     pub max_blocks: usize,
 }
 
-impl KvMemory {
-    pub fn blocks(&self, config: &Config, request: &WarmupRequest) -> Result<usize> {
-        let fitting = |bytes: u64| ((bytes / self.block_bytes) as usize).min(self.max_blocks);
+/// How much each cache group holds. See `WarmupResponse`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Counts {
+    pub blocks: usize,
+    pub window_blocks: usize,
+    pub states: usize,
+    pub snapshots: usize,
+}
+
+/// How many of `unit` fit in `bytes`.
+fn fitting(bytes: u64, unit: u64) -> usize {
+    bytes.checked_div(unit).map_or(usize::MAX, |count| count as usize)
+}
+
+impl CacheMemory {
+    pub fn counts(&self, config: &Config, request: &WarmupRequest) -> Result<Counts> {
         // On a CPU the router lives in the same memory, and a step needs scratch space.
         let usable = match self.on_gpu {
             true => self.free.saturating_sub(GPU_RESERVE + step_bytes(config, request)),
             false => self.free / 10 * 8,
         };
-        let most = fitting(usable);
+        let (states, snapshots) = self.states(usable, request)?;
+        let taken = (states + snapshots) as u64 * self.units.state;
+        let left = usable - taken;
+        let by_default = if self.on_gpu { left } else { left.min((self.free - taken) / 2) };
+        let (blocks, window_blocks) = self.blocks(left, by_default, config, request)?;
+        Ok(Counts { blocks, window_blocks, states, snapshots })
+    }
+
+    fn advice(&self) -> &'static str {
+        if self.on_gpu { "raise --cuda-memory-fraction or --num-shard" } else { "give it more memory" }
+    }
+
+    /// Running sequences take up to a third of the memory, and by default snapshots up to an eighth.
+    fn states(&self, usable: u64, request: &WarmupRequest) -> Result<(usize, usize)> {
+        let (unit, slots) = (self.units.state, request.slots as usize);
+        if unit == 0 {
+            return Ok((0, 0));
+        }
+        let states = slots.min(fitting(usable / 3, unit)).max(1);
+        let default = (SNAPSHOTS_PER_SLOT * slots.max(32)).min(fitting(usable / 8, unit));
+        let snapshots = request.snapshots.map_or(default, |asked| asked as usize);
+        ensure!(
+            states + snapshots <= fitting(usable, unit),
+            "{states} recurrent states and {snapshots} snapshots take {} each, and only {} of memory is left \
+             for them: lower --max-snapshots or {}",
+            Bytes(unit),
+            Bytes(usable),
+            self.advice()
+        );
+        Ok((states, snapshots))
+    }
+
+    /// The blocks of the full group and of the window group. They may take `usable` bytes if asked to.
+    fn blocks(
+        &self,
+        usable: u64,
+        by_default: u64,
+        config: &Config,
+        request: &WarmupRequest,
+    ) -> Result<(usize, usize)> {
+        let Units { block, window_block, .. } = self.units;
         let sequence = longest_sequence(config, request).div_ceil(BLOCK_TOKENS);
+        let free_blocks = sequence.max(request.blocks as usize).max(MAX_FREE_BLOCKS);
+        let limit = if block == 0 { free_blocks.min(self.max_blocks) } else { self.max_blocks };
+        // What the window group needs for so many sequences, if its blocks are its own.
+        let running = |sequences: usize| match self.window.filter(|_| request.cache_groups) {
+            Some(window) => {
+                sequences * (window.div_ceil(BLOCK_TOKENS) + 2)
+                    + (request.max_step_tokens as usize).div_ceil(BLOCK_TOKENS)
+            }
+            None => usize::MAX,
+        };
+        // The full group's blocks, when the window group has as many but no more than `cap`.
+        let within = |bytes: u64, cap: usize| {
+            let rest = bytes.checked_sub((cap as u64).saturating_mul(window_block));
+            fitting(bytes, block + window_block).max(rest.map_or(0, |rest| fitting(rest, block))).min(limit)
+        };
+        let most = within(usable, running(1));
+        // The window group has as much again for prefixes, but makes way for one sequence of full length.
+        let for_one = sequence.min(fitting(by_default / 2, block)).min(most);
+        let roomy = within(by_default, running(2 * request.slots as usize)).max(for_one);
         let wanted = match request.blocks as usize {
-            0 if self.on_gpu => most.max(1),
+            0 if self.on_gpu => roomy.max(1),
             0 => {
                 let asked_for = if request.max_sequence_tokens > 0 { sequence.min(most) } else { 0 };
-                let default = sequence.max(DEFAULT_HOST_TOKENS / BLOCK_TOKENS).min(fitting(self.free / 2));
-                default.max(asked_for).max(1)
+                sequence.max(DEFAULT_HOST_TOKENS / BLOCK_TOKENS).min(roomy).max(asked_for).max(1)
             }
             asked => asked,
         };
+        let full_bytes = (wanted as u64).saturating_mul(block);
+        let least = wanted.min(running(1));
         ensure!(
             wanted <= most,
             "a KV cache of {} tokens takes {}, and only {} of memory is left for it, enough for {} tokens: \
              lower --max-batch-total-tokens or {}",
             wanted * BLOCK_TOKENS,
-            Bytes((wanted as u64).saturating_mul(self.block_bytes)),
+            Bytes(full_bytes.saturating_add((least as u64).saturating_mul(window_block))),
             Bytes(usable),
             most * BLOCK_TOKENS,
-            if self.on_gpu { "raise --cuda-memory-fraction or --num-shard" } else { "give it more memory" }
+            self.advice()
         );
-        Ok(wanted)
+        let budget = if wanted > roomy || request.blocks > 0 { usable } else { by_default };
+        let window_blocks = fitting(budget.saturating_sub(full_bytes), window_block).clamp(least, wanted);
+        Ok((wanted, if self.window.is_some() { window_blocks } else { 0 }))
     }
 }
 
@@ -96,11 +177,12 @@ pub fn longest_sequence(config: &Config, request: &WarmupRequest) -> usize {
 
 /// A generous bound on the 16-bit activations and logits of the largest step.
 fn step_bytes(config: &Config, request: &WarmupRequest) -> u64 {
-    let mlp = config.layers.iter().map(|layer| {
-        let chosen = layer.routing.map_or(1, |routing| routing.chosen);
-        4 * (layer.mlp_width + chosen * config.hidden_size)
+    let layers = config.layers.iter().map(|layer| {
+        let chosen = layer.feed_forward.routing.map_or(1, |routing| routing.chosen);
+        4 * (layer.feed_forward.widths().sum::<usize>() + chosen * config.hidden_size + layer.mixer.width())
     });
-    let token = mlp.max().unwrap_or(0) + 8 * config.hidden_size + 8 * config.heads * config.head_dim;
+    let inputs = config.layer_embeddings.map_or(0, |table| 4 * table.width * config.layers.len());
+    let token = layers.max().unwrap_or(0) + 8 * config.hidden_size + inputs;
     let sampled = request.slots.min(request.max_step_tokens) as usize;
     2 * (request.max_step_tokens as usize * token + 2 * sampled * config.vocab_size) as u64
 }
@@ -122,12 +204,47 @@ mod tests {
         check_host(&llama_7b, 0, &options(&["--quantize", "q8"]), 8 << 30).unwrap();
     }
 
+    fn host(free: u64, units: Units, window: Option<usize>) -> CacheMemory {
+        CacheMemory { free, on_gpu: false, units, window, max_blocks: usize::MAX }
+    }
+
+    #[test]
+    fn a_short_window_group_makes_room_for_a_long_sequence() {
+        let config = parse(json!({"model_type": "llama", "max_position_embeddings": 32_000}));
+        let counts = |free, blocks, cache_groups| {
+            let memory = host(free, Units { block: 100, window_block: 500, state: 0 }, Some(512));
+            let request =
+                WarmupRequest { blocks, cache_groups, slots: 64, max_step_tokens: 512, ..Default::default() };
+            memory.counts(&config, &request).ok().map(|counts| (counts.blocks, counts.window_blocks))
+        };
+        assert_eq!(counts(1 << 40, 0, true), Some((2048, 2048)));
+        assert_eq!(counts(400_000, 0, true), Some((1000, 200)));
+        assert_eq!(counts(400_000, 3030, true), Some((3030, 34)));
+        assert_eq!(counts(400_000, 3031, true), None);
+        assert_eq!(counts(400_000, 534, false), None);
+    }
+
+    #[test]
+    fn recurrent_states_follow_the_slots_and_the_memory() {
+        let config = parse(json!({"model_type": "qwen3_next"}));
+        let counts = |free, snapshots| {
+            let memory = host(free, Units { block: 10, window_block: 0, state: 1000 }, None);
+            let request = WarmupRequest { slots: 64, snapshots, cache_groups: true, ..Default::default() };
+            memory.counts(&config, &request).ok().map(|counts| (counts.states, counts.snapshots))
+        };
+        assert_eq!(counts(1 << 40, None), Some((64, 128)));
+        assert_eq!(counts(60_000, None), Some((16, 6)));
+        assert_eq!(counts(60_000, Some(30)), Some((16, 30)));
+        assert_eq!(counts(60_000, Some(33)), None);
+    }
+
     #[test]
     fn the_cache_follows_free_memory_up_to_a_bound() {
         let config = parse(json!({"model_type": "llama", "max_position_embeddings": 32_000}));
         let blocks = |free, blocks, max_sequence_tokens| {
-            let memory = KvMemory { free, on_gpu: false, block_bytes: 100, max_blocks: usize::MAX };
-            memory.blocks(&config, &WarmupRequest { blocks, max_sequence_tokens, ..Default::default() }).ok()
+            let memory = host(free, Units { block: 100, ..Units::default() }, None);
+            let request = WarmupRequest { blocks, max_sequence_tokens, ..Default::default() };
+            memory.counts(&config, &request).ok().map(|counts| counts.blocks)
         };
         assert_eq!(blocks(1 << 40, 0, 0), Some(2048));
         assert_eq!(blocks(100_000, 0, 0), Some(500));

@@ -25,8 +25,9 @@ pub struct Heads {
 
 impl Split {
     pub fn new(config: &Config, rank: usize, world_size: usize) -> Result<Self> {
-        let widths = config.layers.iter().map(|layer| layer.mlp_width);
-        let most = widths.fold(config.heads.min(config.vocab_size), usize::min);
+        let parts =
+            config.layers.iter().flat_map(|layer| layer.feed_forward.widths().chain([layer.mixer.parts()]));
+        let most = parts.fold(config.vocab_size, usize::min);
         ensure!(
             (1..=most).contains(&world_size),
             "this model, with {} attention heads, cannot be split over {world_size} shards; \

@@ -14,9 +14,12 @@ fn edit(file: &Path, change: impl FnOnce(&mut Value)) {
     fs::write(file, json.to_string()).unwrap();
 }
 
+/// A dot in `field` leads into an object.
 fn with_field(model: &str, field: &str, value: Value) -> TempDir {
     let copy = copy_model(fixture(model));
-    edit(&copy.path().join("config.json"), |config| config[field] = value);
+    edit(&copy.path().join("config.json"), |config| {
+        *field.split('.').fold(config, |object, key| &mut object[key]) = value
+    });
     copy
 }
 
@@ -49,10 +52,38 @@ fn each_detail_of_a_tiny_checkpoint_shows_in_its_logprobs() {
         ("tiny-gemma3-text", "rope_local_base_freq", json!(1e6)),
         ("tiny-gemma3-text", "final_logit_softcapping", Value::Null),
         ("tiny-phi3", "max_position_embeddings", json!(1024)),
+        ("tiny-granite", "attention_multiplier", json!(0.29)),
+        ("tiny-granite-hybrid", "position_embedding_type", json!("rope")),
+        ("tiny-granite-hybrid-dense", "time_step_limit", json!([0.0, 1000.0])),
+        ("tiny-qwen3-5", "text_config.rope_parameters.partial_rotary_factor", json!(0.25)),
+        ("tiny-qwen3-next", "norm_topk_prob", json!(false)),
+        ("tiny-gemma4", "text_config.sliding_window", json!(21)),
+        ("tiny-gemma4-text", "rope_parameters.full_attention.partial_rotary_factor", json!(0.5)),
+        ("tiny-gpt-oss", "swiglu_limit", json!(7.0)),
+        ("tiny-gpt-oss", "rope_scaling.truncate", json!(true)),
+        ("tiny-lfm2-biased", "norm_eps", json!(1e-5)),
+        ("tiny-smollm3", "no_rope_layers", json!([1, 1, 1])),
+        ("tiny-ministral3", "text_config.rope_parameters.llama_4_scaling_beta", json!(0.0)),
+        ("tiny-deepseek-v3", "topk_group", json!(4)),
+        ("tiny-deepseek-v3", "rope_scaling.mscale", json!(0.7)),
+        ("tiny-moonlight", "rope_interleave", json!(true)),
     ] {
         let error = error_of(with_field(model, field, value).path(), &[]);
         assert!(error > TEXT_TOLERANCE, "{model}: a wrong {field} moves logprobs by only {error}");
     }
+}
+
+/// transformers reads Gemma 4's `global_head_dim`, but saves a list of the layers that differ.
+#[test]
+fn gemma4_is_read_as_transformers_saves_it() {
+    let layers = json!({"2": {"head_dim": 32, "num_key_value_heads": 1}});
+    let saved = with_field("tiny-gemma4-text", "per_layer_config", layers);
+    edit(&saved.path().join("config.json"), |config| {
+        for field in ["global_head_dim", "num_global_key_value_heads"] {
+            config.as_object_mut().unwrap().remove(field).unwrap();
+        }
+    });
+    assert!(error_of(saved.path(), &[]) < TEXT_TOLERANCE);
 }
 
 #[test]

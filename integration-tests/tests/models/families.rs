@@ -30,23 +30,37 @@ families!(
     qwen3_moe_stacked,
     gemma3_text,
     gemma3,
-    phi3
+    phi3,
+    granite,
+    granite_moe,
+    granite_hybrid,
+    granite_hybrid_dense,
+    qwen3_5,
+    qwen3_5_text,
+    qwen3_5_moe,
+    qwen3_5_moe_text,
+    qwen3_next,
+    gemma4,
+    gemma4_text,
+    gpt_oss,
+    lfm2,
+    lfm2_biased,
+    smollm3,
+    ministral3,
+    deepseek_v3,
+    moonlight,
+    glm4_moe_lite
 );
-
-#[test]
-fn longrope_takes_its_short_factors_under_a_low_token_limit() {
-    check_references("tiny-phi3", "short.jsonl", &["--max-total-tokens", "64"]);
-}
 
 fn check_family(model: &str) {
     for shards in ["1", "2"] {
         for operations in [&[][..], &["--disable-custom-kernels"]] {
             let flags = [&["--num-shard", shards], operations].concat();
-            check_streams(&check_references(model, "reference.jsonl", &flags), model);
+            check_streams(&check_references(model, &flags), model);
         }
     }
     // More ranks than most have KV heads, and passes that end inside blocks and windows.
-    check_references(model, "reference.jsonl", &["--num-shard", "3", "--max-batch-prefill-tokens", "13"]);
+    check_references(model, &["--num-shard", "3", "--max-batch-prefill-tokens", "13"]);
     check_invariance(model, &[]);
     check_invariance(model, &["--num-shard", "2", "--quantize", "q4"]);
     check_quantized(model);
@@ -56,13 +70,15 @@ fn start(model: &str, flags: &[&str]) -> Server {
     Launch::model(fixture(model)).args(flags).start()
 }
 
-fn check_references(model: &str, file: &str, flags: &[&str]) -> Server {
-    let (server, file) = (start(model, flags), fixture(model).join(file));
+fn check_references(model: &str, flags: &[&str]) -> Server {
+    let (server, file) = (start(model, flags), fixture(model).join("reference.jsonl"));
     let generated = reference::load(&file).into_iter().map(|case| case.check(&server, TEXT_TOLERANCE));
     let scored = recorded(&file).into_iter().flat_map(|case| prompt_errors(&server, &case));
     let largest = generated.chain(scored).fold(0.0, f64::max);
     println!("{model} {flags:?}: logprobs differ by at most {largest:.5}");
     assert!(largest <= TEXT_TOLERANCE, "{model} {flags:?}: a prompt's logprob is off by {largest}");
+    // Towers and layers that predict further tokens are no reason for a warning.
+    assert!(!server.log().contains("has no use for"), "{model} {flags:?}: {}", server.log());
     server
 }
 

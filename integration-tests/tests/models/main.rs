@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod families;
+mod longrope;
 mod references;
 
 use std::{fs, path::Path};

@@ -49,6 +49,12 @@ fn text_conformance() {
 
 #[test]
 #[ignore = "reads data from outside the repository; .ci/references runs it"]
+fn granite_conformance() {
+    conformance("granite.jsonl", TEXT_TOLERANCE, &[&["--threads=2"], &["--num-shard=2"]]);
+}
+
+#[test]
+#[ignore = "reads data from outside the repository; .ci/references runs it"]
 fn vision_conformance() {
     conformance("vision.jsonl", IMAGE_TOLERANCE, &[&["--threads=2"], &["--num-shard=2"]]);
 }

@@ -102,11 +102,13 @@ fn check_format(template: Option<&str>, written: [&str; 2]) {
     assert_eq!(chunks.last().unwrap()["finish_reason"], "stop");
 
     let named = json!({"type": "function", "function": {"name": "weather"}});
+    // A space starts a call to Harmony, where anything else may start a thought that never ends.
+    let favoured: &[&str] = if template == Some("harmony") { &[END, "Ġ"] } else { &[END, "]"] };
     for (seed, choice) in
         [json!("required"), json!("required"), named.clone(), named.clone()].into_iter().enumerate()
     {
         let fields = json!({"tools": tools(), "tool_choice": choice, "temperature": 1, "seed": seed,
-                            "logit_bias": server.favouring(&[END, "]"])});
+                            "logit_bias": server.favouring(favoured)});
         let made = calls(&server, &request(fields));
         made.iter().for_each(assert_fits);
         assert!(choice != named || (made.len() == 1 && made[0].0 == "weather"), "{made:?}");
@@ -159,6 +161,87 @@ fn qwen_coder() {
         .map(|(name, value)| format!("<parameter={name}>\n{value}\n</parameter>\n"));
     let first = format!("<tool_call>\n<function=weather>\n{}</function>\n</tool_call>", parameters.concat());
     check_format(Some("qwen-coder"), [&first, "\n<tool_call>\n<function=now>\n</function>\n</tool_call>"]);
+}
+
+#[test]
+fn harmony() {
+    let first = format!("<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}");
+    let second = "<|end|><|start|>assistant to=functions.now<|channel|>commentary json<|message|>{}";
+    check_format(Some("harmony"), [&first, second]);
+}
+
+#[test]
+fn harmony_reasons_and_ends_its_turn_at_a_call() {
+    let thought = "<|channel|>analysis<|message|>Let me see.<|end|><|start|>assistant";
+    let call = format!("{thought} to=functions.now<|channel|>commentary<|message|>{{}}");
+    let answer = r#"<|channel|>final<|message|>{"sum": 2}"#;
+    let server = Puppet::start(Some("harmony"), &[thought, answer, &call, "<|call|>"]);
+    let split = json!({"role": "assistant", "content": r#"{"sum": 2}"#, "reasoning_content": "Let me see."});
+    for fields in [json!({}), json!({"response_format": {"type": "json_object"}, "reasoning_effort": "high"})]
+    {
+        assert_eq!(server.choice(&server.saying(&[thought, answer], fields))["message"], split);
+    }
+
+    // The model's config does not list `<|call|>` as an end.
+    let reply = server.choice(&server.saying(&[&call, "<|call|>", answer], json!({"tools": tools()})));
+    assert!(reply["finish_reason"] == "tool_calls" && reply["message"]["content"].is_null(), "{reply}");
+    let messages =
+        json!([{"role": "user", "content": "Go"}, reply["message"], {"role": "tool", "content": "Noon"}]);
+    let replay = prompt(&server, &request(json!({"tools": tools(), "messages": messages})));
+    assert!(replay.contains(&format!("{thought} to=functions.now")), "{replay}");
+}
+
+#[test]
+fn gemma() {
+    let first = r#"<|tool_call>call:weather{code:<|"|>42<|"|>,days:3,hourly:true}<tool_call|>"#;
+    check_format(Some("gemma"), [first, "<|tool_call>call:now{}<tool_call|>"]);
+}
+
+#[test]
+fn a_call_that_ends_an_unclosed_thought_is_a_call() {
+    let lines = ["<|channel>thought\nSo.", "<|tool_call>call:now{}<tool_call|>"];
+    let server = Puppet::start(Some("gemma"), &lines);
+    let request = server.saying(&lines, json!({"tools": tools()}));
+    assert_eq!(calls(&server, &request), [("now".into(), "{}".into())]);
+    assert_eq!(server.choice(&request)["message"]["reasoning_content"], "So.");
+}
+
+#[test]
+fn lfm() {
+    check_format(
+        Some("lfm"),
+        ["<|tool_call_start|>[weather(code='42', days=3, hourly=True)", ", now()]<|tool_call_end|>"],
+    );
+}
+
+#[test]
+fn granite3() {
+    let first = format!(r#"<|tool_call|>[{{"name": "weather", "arguments": {ARGUMENTS}}}"#);
+    check_format(Some("granite3"), [&first, r#", {"name": "now", "arguments": {}}]"#]);
+}
+
+#[test]
+fn glm() {
+    let arguments = [("code", "42"), ("days", "3"), ("hourly", "true")]
+        .map(|(name, value)| format!("<arg_key>{name}</arg_key><arg_value>{value}</arg_value>"));
+    let first = format!("<tool_call>weather{}</tool_call>", arguments.concat());
+    check_format(Some("glm"), [&first, "<tool_call>now</tool_call>"]);
+}
+
+#[test]
+fn deepseek() {
+    let call =
+        |name, arguments| format!("<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{arguments}<｜tool▁call▁end｜>");
+    let first = format!("<｜tool▁calls▁begin｜>{}", call("weather", ARGUMENTS));
+    check_format(Some("deepseek"), [&first, &format!("{}<｜tool▁calls▁end｜>", call("now", "{}"))]);
+}
+
+#[test]
+fn only_an_unknown_format_gets_a_warning() {
+    for (template, warns) in [(Some("unknown"), true), (Some("lfm"), false), (None, false)] {
+        let log = Puppet::start(template, &[]).log();
+        assert_eq!(log.contains("tool call format is unknown"), warns, "{log}");
+    }
 }
 
 #[test]

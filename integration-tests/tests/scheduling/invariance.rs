@@ -1,94 +1,24 @@
 //! A greedy or seeded request gets the same text and logprobs, to the bit, whatever else goes on.
 
-use std::{path::Path, thread};
+use serde_json::json;
+use tengen_integration_tests::{Launch, SMOLLM2, fixture, hub_model};
 
-use serde_json::{Value, json};
-use tengen_integration_tests::{Launch, SMOLLM2, Server, fixture, hub_model};
+use crate::baseline::{Baseline, NO_DRAFTS, all_at_once, cached_tokens, completion, one_by_one};
+use crate::{metric, tokens};
 
-use crate::{RUNNING, metric, tokens, wait_for_metric};
-
-const NO_DRAFTS: [&str; 2] = ["--speculate", "0"];
-
-fn completion(prompt: Value, max_tokens: u32, settings: Value) -> Value {
-    let mut body = json!({"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": true, "logprobs": 3});
-    body.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
-    body
-}
-
-fn complete(server: &Server, body: &Value) -> Value {
-    server.post("/v1/completions", body).ok()
-}
-
-fn one_by_one(server: &Server, bodies: &[Value]) -> Vec<Value> {
-    bodies.iter().map(|body| complete(server, body)).collect()
-}
-
-fn all_at_once(server: &Server, bodies: &[Value]) -> Vec<Value> {
-    thread::scope(|scope| {
-        let clients: Vec<_> = bodies.iter().map(|body| scope.spawn(|| complete(server, body))).collect();
-        clients.into_iter().map(|client| client.join().unwrap()).collect()
-    })
-}
-
-fn cached_tokens(answer: &Value) -> u64 {
-    answer["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
-}
-
-/// Requests, and what they get alone from a server with no cache and no drafts.
-struct Baseline<'a> {
-    model: &'a Path,
-    bodies: Vec<Value>,
-    answers: Vec<Value>,
-}
-
-impl<'a> Baseline<'a> {
-    fn new(model: &'a Path, bodies: Vec<Value>) -> Self {
-        let server = Launch::model(model).args(NO_DRAFTS).env("PREFIX_CACHING", "0").start();
-        let answers = one_by_one(&server, &bodies);
-        assert!(answers.iter().all(|answer| answer["choices"][0]["logprobs"]["token_logprobs"][1].is_f64()));
-        assert_eq!(metric(&server, "tengen_prefix_cache_hit_tokens_total"), 0);
-        assert_eq!(metric(&server, "tengen_draft_tokens_total"), 0);
-        Self { model, bodies, answers }
-    }
-
-    fn start(&self, flags: &[&str]) -> Server {
-        Launch::model(self.model).args(flags).start()
-    }
-
-    #[track_caller]
-    fn check(&self, situation: &str, answers: &[Value]) {
-        for (index, expected) in self.answers.iter().enumerate() {
-            assert_eq!(answers[index]["choices"], expected["choices"], "{situation}: {}", self.bodies[index]);
-        }
-    }
-
-    fn check_among_16_others(&self, server: &Server) {
-        let prompts: Vec<_> = (0..16).map(|theme| tokens(100 + theme, 1 + theme)).collect();
-        let settings = json!({"temperature": 1, "top_p": 0.9, "logprobs": null, "stream": true});
-        let others = server.stream("/v1/completions", &completion(json!(prompts), 8000, settings));
-        wait_for_metric(server, RUNNING, 16);
-        self.check("among 16 others", &all_at_once(server, &self.bodies));
-        assert_eq!(metric(server, RUNNING), 16);
-        drop(others);
-        wait_for_metric(server, RUNNING, 0);
-    }
-
-    fn check_on_a_cache_hit(&self, server: &Server) {
-        let answers = one_by_one(server, &self.bodies);
-        assert!(cached_tokens(&answers[0]) >= 32);
-        self.check("on a cache hit", &answers);
-    }
-
-    fn check_after_preemption(&self, cache_tokens: &str) {
-        let server = self.start(&["--max-batch-total-tokens", cache_tokens]);
-        self.check("after preemption", &all_at_once(&server, &self.bodies));
-        assert!(metric(&server, "tengen_preemptions_total") > 0);
-        assert_eq!(metric(&server, "tengen_kv_blocks_used"), 0);
-    }
-}
+on_each_kind_of_layer!(every_kind_of_request_repeats, a_used_cache_gives_cold_answers);
 
 #[test]
 fn every_kind_of_request_repeats_on_a_tiny_model() {
+    check_every_kind_of_request("tiny-llama", 63);
+}
+
+fn every_kind_of_request_repeats(model: &str) {
+    // Long enough to leave a snapshot.
+    check_every_kind_of_request(model, 95);
+}
+
+fn check_every_kind_of_request(model: &str, shortest: u32) {
     // With two tokens to choose from, the output repeats itself, and drafts are both right and wrong.
     let narrow = json!({"70": 100, "71": 100});
     let settings = [
@@ -98,9 +28,11 @@ fn every_kind_of_request_repeats_on_a_tiny_model() {
         json!({"temperature": 2, "seed": 2, "logit_bias": narrow, "frequency_penalty": 0.1, "n": 3}),
         json!({"temperature": 1, "seed": 3, "repetition_penalty": 1.3, "presence_penalty": 0.5}),
         json!({"temperature": 0, "echo": true}),
+        json!({"temperature": 1, "seed": 4, "n": 2, "response_format": {"type": "regex", "value": "[a-z]{70}"}}),
     ];
-    let body = |(index, settings): (u32, _)| completion(json!(tokens(index / 2, 63 + index)), 150, settings);
-    let model = fixture("tiny-llama");
+    let body =
+        |(index, settings): (u32, _)| completion(json!(tokens(index / 2, shortest + index)), 150, settings);
+    let model = fixture(model);
     let baseline = Baseline::new(&model, (0..).zip(settings).map(body).collect());
 
     let server = baseline.start(&NO_DRAFTS);
@@ -142,10 +74,14 @@ fn greedy_and_seeded_requests_repeat_on_a_real_model() {
 
 #[test]
 fn a_cache_that_has_seen_evictions_and_cancellations_gives_cold_answers() {
+    a_used_cache_gives_cold_answers("tiny-llama");
+}
+
+fn a_used_cache_gives_cold_answers(model: &str) {
     let body = |length: u32| completion(json!(tokens(length % 3, length)), 8, json!({"temperature": 0}));
-    let model = fixture("tiny-llama");
+    let model = fixture(model);
     let baseline = Baseline::new(&model, [200, 64, 97, 96, 33, 161].map(body).into());
-    let server = baseline.start(&["--max-batch-total-tokens", "512"]);
+    let server = baseline.start(&["--max-batch-total-tokens", "512", "--max-snapshots", "6"]);
     for round in 0..12 {
         let prompt = json!(tokens(round % 5, 30 + 17 * round));
         let endless = completion(prompt, 250, json!({"stream": true, "n": 2}));

@@ -1,7 +1,27 @@
 //! The scheduler, seen from outside: answers that repeat, and queues that behave.
 
+/// Makes a test of each check for each model whose layers keep more than blocks for every position.
+macro_rules! on_each_kind_of_layer {
+    ($($check:ident),+) => {
+        $(mod $check {
+            on_each_kind_of_layer!($check: delta_net "tiny-qwen3-5", mamba "tiny-granite-hybrid",
+                convolutions "tiny-lfm2", windows "tiny-gemma4");
+        })+
+    };
+    ($check:ident: $($name:ident $model:literal),+) => {
+        $(#[test]
+        fn $name() {
+            super::$check($model);
+        })+
+    };
+}
+
+mod baseline;
+mod chats;
 mod invariance;
+mod longrope;
 mod queueing;
+mod windows;
 
 use tengen_integration_tests::{PATIENCE, Server, wait_for};
 

@@ -1,6 +1,6 @@
 //! A model says the same on any number of shards, and on the operations that GPUs use.
 
-use std::{fs, thread};
+use std::{fs, ops::RangeInclusive, path::Path, thread};
 
 use serde_json::{Value, json};
 use tengen_integration_tests::{
@@ -58,12 +58,23 @@ fn answer(server: &Client, index: usize) -> Value {
 
 #[test]
 fn on_each_count_a_request_gives_the_same_bits_in_any_company() {
+    check_any_company(&tiny(), 2..=4);
+}
+
+#[test]
+fn so_it_does_with_recurrent_and_window_layers() {
+    for model in ["tiny-qwen3-5", "tiny-granite-hybrid", "tiny-gemma4"] {
+        check_any_company(&fixture(model), 2..=3);
+    }
+}
+
+fn check_any_company(model: &Path, world_sizes: RangeInclusive<usize>) {
     const REQUESTS: usize = 17;
-    for world_size in 2..=4 {
-        let server = sharded(tiny(), world_size).start();
+    for world_size in world_sizes {
+        let server = sharded(model, world_size).start();
         let alone: Vec<_> = (0..REQUESTS).map(|index| answer(&server, index)).collect();
         let threads = format!("--threads={}", 2 * world_size);
-        let cramped = sharded(tiny(), world_size)
+        let cramped = sharded(model, world_size)
             .args(["--max-batch-prefill-tokens=7", "--max-batch-total-tokens=320", &threads])
             .start();
         // The first server now has every prompt cached; the second chunks them, and runs out of blocks.

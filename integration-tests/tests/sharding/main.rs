@@ -5,6 +5,7 @@ mod faults;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod protocol;
+mod states;
 
 use std::{
     fs,

@@ -44,14 +44,14 @@ async fn connect(socket: PathBuf) -> Channel {
 }
 
 #[derive(Clone)]
-struct Rank(ShardClient<Channel>);
+pub struct Rank(pub ShardClient<Channel>);
 
 impl Rank {
-    async fn of(group: &Group, rank: usize) -> Self {
+    pub async fn of(group: &Group, rank: usize) -> Self {
         Self(ShardClient::new(connect(group.socket(rank)).await))
     }
 
-    async fn info(&self) -> InfoResponse {
+    pub async fn info(&self) -> InfoResponse {
         self.0.clone().info(InfoRequest {}).await.unwrap().into_inner()
     }
 
@@ -66,25 +66,25 @@ impl Rank {
         Ok(self.0.clone().warmup(request).await?.into_inner().blocks)
     }
 
-    async fn steps(&self) -> Result<Steps, Status> {
+    pub async fn steps(&self) -> Result<Steps, Status> {
         let (requests, outbox) = mpsc::unbounded_channel();
         let answers = self.0.clone().step(UnboundedReceiverStream::new(outbox)).await?.into_inner();
         Ok(Steps { requests, answers })
     }
 }
 
-struct Steps {
+pub struct Steps {
     requests: mpsc::UnboundedSender<StepRequest>,
     answers: Streaming<StepResponse>,
 }
 
 impl Steps {
-    fn send(&self, work: impl Into<Option<Work>>) {
+    pub fn send(&self, work: impl Into<Option<Work>>) {
         // If the shard has ended the stream, the next answer says why.
         let _ = self.requests.send(StepRequest { work: work.into() });
     }
 
-    async fn answer(&mut self) -> Result<Sampled, Status> {
+    pub async fn answer(&mut self) -> Result<Sampled, Status> {
         let answer = tokio::time::timeout(PATIENCE, self.answers.message()).await.expect("no answer came");
         match answer?.and_then(|answer| answer.done) {
             Some(Done::Sampled(sampled)) => Ok(sampled),
@@ -92,13 +92,13 @@ impl Steps {
         }
     }
 
-    async fn token(&mut self) -> Token {
+    pub async fn token(&mut self) -> Token {
         self.answer().await.unwrap().rows.remove(0).tokens.remove(0)
     }
 }
 
 /// A new greedy sequence.
-fn prompt_row() -> Row {
+pub fn prompt_row() -> Row {
     let sampling = Sampling { logprobs: Logprobs::Model.into(), ..Default::default() };
     let admission = Admission { sampling: Some(sampling), ..Default::default() };
     Row {
@@ -114,8 +114,8 @@ fn next_row(token: u32, start: usize) -> Row {
     Row { token_ids: vec![token], start: start as u32, admission: None, ..prompt_row() }
 }
 
-fn forward(rows: impl Into<Vec<Row>>) -> Work {
-    Work::Forward(Forward { rows: rows.into(), copies: Vec::new() })
+pub fn forward(rows: impl Into<Vec<Row>>) -> Work {
+    Work::Forward(Forward { rows: rows.into(), ..Default::default() })
 }
 
 #[tokio::test]
@@ -172,7 +172,7 @@ fn malformed_steps(info: &InfoResponse) -> Vec<(&'static str, Vec<Option<Work>>)
     };
     let copy = |source, target| {
         let copies = vec![BlockCopy { source: 0, target: 3 }, BlockCopy { source, target }];
-        vec![Some(Work::Forward(Forward { copies, rows: vec![harmful.clone()] }))]
+        vec![Some(Work::Forward(Forward { copies, rows: vec![harmful.clone()], ..Default::default() }))]
     };
     let span = ImageSpan { length: 1, ..Default::default() };
     let bias = LogitBias { token_id: info.vocab_size, bias: 1.0 };

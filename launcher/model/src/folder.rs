@@ -91,7 +91,15 @@ impl ModelFolder<'_> {
 
 /// Parses the text of a model's file, which may start with a byte order mark.
 pub fn parse_json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+    let text = text.trim_start_matches('\u{feff}');
+    // Python writes the usual upper bound of Mamba's step as a bare `Infinity`, which JSON lacks.
+    if let Some((before, limit)) = text.split_once(r#""time_step_limit""#)
+        && let Some((bounds, after)) = limit.split_once(']')
+        && let Some(lower) = bounds.trim_end().strip_suffix("Infinity")
+    {
+        return serde_json::from_str(&format!(r#"{before}"time_step_limit"{lower}null]{after}"#));
+    }
+    serde_json::from_str(text)
 }
 
 pub(crate) fn read_if_there(file: &Path) -> io::Result<Option<String>> {

@@ -18,6 +18,7 @@ pub struct Call {
     pub(crate) caller: Arc<str>,
     pub(crate) owner: Owner,
     pub(crate) salt: [u8; 32],
+    pub(crate) preamble: usize,
     pub(crate) started: Arc<SetOnce<()>>,
     /// How many it has asked for.
     pub(crate) generations: Arc<AtomicUsize>,
@@ -36,6 +37,11 @@ impl Call {
     /// Jobs share cached blocks and images only with those of the same salt.
     pub fn with_cache_salt(self, salt: [u8; 32]) -> Self {
         Self { salt, ..self }
+    }
+
+    /// Says that other prompts are likely to begin with the first `tokens` of its own, as with a system prompt.
+    pub fn with_preamble(self, tokens: usize) -> Self {
+        Self { preamble: tokens, ..self }
     }
 
     /// Waits until a step does work for one of its jobs.

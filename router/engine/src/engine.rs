@@ -12,7 +12,7 @@ use crate::driver::Driver;
 use crate::job::Bounds;
 use crate::link::{Command, FailureCause, Link};
 use crate::options::MAX_DRAFT_TOKENS;
-use crate::scheduler::{Request, Scheduler, SequenceId, Settings};
+use crate::scheduler::{Groups, Request, Scheduler, SequenceId, Settings};
 use crate::sender::Started;
 use crate::shards::Shards;
 use crate::{Call, EngineOptions, Failure, Generation, Job, Rejection};
@@ -105,10 +105,18 @@ impl Engine {
             return Err(Rejection::Overloaded);
         }
         let max_tokens = max_tokens.min(self.limits().max_total_tokens - prompt.len());
-        let Call { owner, salt, .. } = *call;
+        let Call { owner, salt, preamble, .. } = *call;
         images.iter_mut().for_each(|image| image.hash = blake3::keyed_hash(&salt, &image.hash).into());
-        let request =
-            Request { prompt: prompt.into(), images, max_tokens, eos_ids, score_prompt, owner, salt };
+        let request = Request {
+            prompt: prompt.into(),
+            images,
+            max_tokens,
+            eos_ids,
+            score_prompt,
+            owner,
+            salt,
+            preamble,
+        };
         let first = self.loaded.next_id.fetch_add(choices.len() as u64, Ordering::Relaxed);
         let started = Started { job: Arc::default(), call: Arc::clone(&call.started) };
         let open = |id| Generation::open(SequenceId(id), self.link.clone(), started.clone());
@@ -184,9 +192,12 @@ async fn start(sockets: Vec<PathBuf>, config: &Config) -> Result<(Shards, Settin
         max_step_tokens: extra_tokens.saturating_add(options.max_batch_size),
         tokenizer_vocab_size: config.tokenizer_vocab_size,
         max_sequence_tokens: config.max_total_tokens.unwrap_or(0),
+        cache_groups: true,
+        snapshots: if options.prefix_caching { options.max_snapshots } else { Some(0) },
         ..WarmupRequest::default()
     };
-    let (shards, info, blocks) = Shards::connect(sockets, warmup, options).await?;
+    let (shards, info, room) = Shards::connect(sockets, warmup, options).await?;
+    let blocks = room.blocks as usize;
 
     let cheap_tokens = Some(info.cheap_step_tokens).filter(|tokens| (1..MAX_CHEAP_TOKENS).contains(tokens));
     let speculate =
@@ -201,6 +212,8 @@ async fn start(sockets: Vec<PathBuf>, config: &Config) -> Result<(Shards, Settin
         image_cache_bytes: (options.image_cache_size as usize) << 20,
         image_token_bytes: info.image_token_bytes as usize,
         parameters: info.parameters,
+        groups: Groups::new(&info, &room)?,
+        long_rope_after: Some(info.long_rope_after as usize).filter(|&tokens| tokens > 0),
     };
     let kv_tokens = blocks * BLOCK_TOKENS;
     let context = config.max_total_tokens.unwrap_or(u32::MAX).min(info.context_length);

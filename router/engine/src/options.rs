@@ -35,6 +35,10 @@ pub struct EngineOptions {
     #[arg(default_value_t = true, num_args = 0..=1, default_missing_value = "true")]
     pub prefix_caching: bool,
 
+    /// The most snapshots of recurrent layers kept for prefix hits [default: chosen by memory]
+    #[arg(long, env, value_name = "N", value_parser = value_parser!(u32).range(..=65536))]
+    pub max_snapshots: Option<u32>,
+
     /// Memory for encoded images, in each shard
     #[arg(long, env, value_name = "MIB", value_parser = value_parser!(u32).range(1..))]
     #[arg(default_value_t = 256)]

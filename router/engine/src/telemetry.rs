@@ -25,7 +25,7 @@ const COUNTERS: [Reading<Counts, u64>; 7] = [
     ("tengen_images_encoded_total", "Images encoded", |counts| counts.encoded_images),
 ];
 
-const GAUGES: [Reading<Load, usize>; 8] = [
+const GAUGES: [Reading<Load, usize>; 15] = [
     ("tgi_queue_size", "Sequences that wait for their first step, or were preempted", |load| load.queued),
     ("tgi_batch_current_size", "Sequences running", |load| load.running),
     ("tgi_batch_current_max_tokens", "Tokens that the running sequences may reach", |load| {
@@ -37,6 +37,25 @@ const GAUGES: [Reading<Load, usize>; 8] = [
     ("tengen_kv_blocks_used", "KV blocks held by sequences", |load| load.blocks.used),
     ("tengen_kv_blocks_cached", "KV blocks kept only for prefix hits", |load| load.blocks.cached),
     ("tengen_kv_blocks_free", "KV blocks that hold nothing", |load| load.blocks.free),
+    ("tengen_kv_window_blocks_used", "Blocks of window layers held by sequences", |load| {
+        load.window_blocks.used
+    }),
+    ("tengen_kv_window_blocks_cached", "Blocks of window layers kept only for prefix hits", |load| {
+        load.window_blocks.cached
+    }),
+    ("tengen_kv_window_blocks_free", "Blocks of window layers that hold nothing", |load| {
+        load.window_blocks.free
+    }),
+    ("tengen_states_used", "Recurrent states held by sequences", |load| load.states.used),
+    ("tengen_states_cached", "Snapshots: recurrent states kept only for prefix hits", |load| {
+        load.states.cached
+    }),
+    ("tengen_kv_bytes_used", "Bytes of blocks and states held by sequences, in rank 0", |load| {
+        load.used_bytes
+    }),
+    ("tengen_kv_bytes_touched", "Bytes of blocks and states that have ever been held, in rank 0", |load| {
+        load.touched_bytes
+    }),
     ("tengen_image_cache_bytes", "Bytes of encoded images in each shard", |load| load.image_bytes),
 ];
 

@@ -77,7 +77,7 @@ impl Shard for Counter {
     }
 
     async fn warmup(&self, _: Request<WarmupRequest>) -> Result<Response<WarmupResponse>, Status> {
-        Ok(WarmupResponse { blocks: 64 }.into())
+        Ok(WarmupResponse { blocks: 64, ..WarmupResponse::default() }.into())
     }
 
     async fn step(

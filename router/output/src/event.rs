@@ -4,7 +4,7 @@
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
     Text(String),
-    /// Text from between `<think>` and `</think>`.
+    /// Text from between tags such as `<think>` and `</think>`.
     Reasoning(String),
     /// Indexes count up from 0.
     CallOpened {

@@ -38,10 +38,12 @@ impl Held {
     }
 }
 
-/// The length of the longest end of `text` that one of `markers`, which are ASCII, starts with.
+/// The length of the longest end of `text` that one of `markers` starts with.
 pub(crate) fn partial_marker(text: &str, markers: &[&str]) -> usize {
     let overlap = |marker: &&str| {
-        (1..=marker.len().min(text.len())).rev().find(|length| text.ends_with(&marker[..*length]))
+        (1..=marker.len().min(text.len()))
+            .rev()
+            .find(|length| marker.get(..*length).is_some_and(|start| text.ends_with(start)))
     };
     markers.iter().filter_map(overlap).max().unwrap_or(0)
 }

@@ -7,7 +7,9 @@
 
 mod aliases;
 mod calls;
+mod channels;
 mod detokenizer;
+mod draft;
 mod error;
 mod event;
 mod grammar;
@@ -15,8 +17,11 @@ mod held;
 mod parser;
 mod plan;
 mod reasoning;
+mod stages;
 mod stops;
+mod thinking;
 mod vocabulary;
+mod wrapper;
 
 pub use aliases::{ChatPlan, Template, ToolChoice, ToolSettings, plan_chat};
 pub use detokenizer::Detokenizer;

@@ -5,18 +5,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tengen_prompt::formats::{CALL_FORMATS, CallBody, REASONING_FORMATS};
+use tengen_prompt::formats::{CALL_FORMATS, CallBody, REASONING_FORMATS, ReasoningFormat};
 use tengen_prompt::{CallPlan, ChatPlan, Function};
 use tokenizers::Tokenizer;
 
 use crate::calls::{CallReader, CallRules, ValueEncoding};
+use crate::channels::{ChannelReader, Enforced};
 use crate::grammar::{Builder, Grammar, Schema};
-use crate::reasoning::{Splitter, Thinking};
+use crate::reasoning::Splitter;
+use crate::stages::Stages;
 use crate::stops::Stops;
+use crate::thinking::Thinking;
 use crate::{Attempt, Detokenizer, Effort, Error, Format, Matcher, Parser, Result, Unplanned, Vocabulary};
 
 /// Enough of a prompt's last tokens to hold a tag such as `<think>`, even at one byte a token.
-const TAIL_TOKENS: usize = 16;
+const TAIL_TOKENS: usize = 48;
 
 /// One for each model.
 pub struct Planner {
@@ -24,8 +27,8 @@ pub struct Planner {
     /// The special tokens that spell the tags of reasoning, and those of tool calls.
     think_markers: Vec<u32>,
     call_markers: Vec<u32>,
-    /// The opening tags of reasoning that are one token. A model that thinks has one.
-    think_tokens: Vec<&'static str>,
+    /// The formats of reasoning whose first marker is one token, as it is in a model that thinks.
+    known: Vec<&'static ReasoningFormat>,
     builder: Builder,
 }
 
@@ -91,15 +94,19 @@ impl Planner {
             let ids = markers.iter().filter_map(|marker| tokenizer.token_to_id(marker));
             ids.filter(|id| vocabulary.is_special(*id) && !eos.contains(id)).collect()
         };
-        let openers = REASONING_FORMATS.iter().map(|tags| tags.open);
-        let think_tags = REASONING_FORMATS.iter().flat_map(|tags| [tags.open, tags.close]);
-        let think_markers: Vec<u32> = special(think_tags.collect());
+        let is_known = |tags: &&ReasoningFormat| {
+            tags.markers.first().and_then(|tag| tokenizer.token_to_id(tag)).is_some()
+        };
+        let known: Vec<_> = REASONING_FORMATS.iter().filter(is_known).collect();
+        // Other families use some of Harmony's markers for other things.
+        let formats = REASONING_FORMATS.iter().filter(|tags| !tags.channels || known.contains(tags));
+        let think_markers: Vec<u32> = special(formats.flat_map(|tags| tags.markers).copied().collect());
         let call_markers = special(CALL_FORMATS.iter().flat_map(|format| format.markers).copied().collect());
         Self {
             builder: Builder::new(vocabulary.clone(), [&think_markers[..], &call_markers[..]].concat()),
             think_markers,
             call_markers,
-            think_tokens: openers.filter(|tag| tokenizer.token_to_id(tag).is_some()).collect(),
+            known,
             vocabulary,
         }
     }
@@ -128,13 +135,21 @@ impl Planner {
         Session { planner: self, attempt, constraints: Vec::new() }
     }
 
+    /// Where the template has no tags, those of the tokenizer are looked for.
+    fn reasoning(&self, chat: Option<&ChatPlan>) -> &'static ReasoningFormat {
+        let Some(chat) = chat else { return &REASONING_FORMATS[0] };
+        let own = self.known.iter().find(|tags| !tags.channels).filter(|_| !chat.thinks);
+        own.copied().unwrap_or(chat.reasoning)
+    }
+
     fn thinking(&self, chat: &ChatPlan, prompt: &[u32]) -> Thinking {
+        let tags = self.reasoning(Some(chat));
         match chat.continued.as_ref().filter(|text| !text.trim().is_empty()) {
-            Some(text) => Thinking::after(text, false, chat.reasoning),
+            Some(text) => Thinking::after(text, false, tags),
             None => {
                 let tail = &prompt[prompt.len().saturating_sub(TAIL_TOKENS)..];
                 let tail: String = tail.iter().map(|id| self.vocabulary.text(*id)).collect();
-                Thinking::after(&tail, true, chat.reasoning)
+                Thinking::after(&tail, true, tags)
             }
         }
     }
@@ -151,33 +166,50 @@ impl Session<'_> {
         let calls = chat.as_ref().and_then(|chat| chat.calls.as_ref());
 
         let constrained = settings.needs_grammar();
-        let reasoning = chat.as_ref().map_or(&REASONING_FORMATS[0], |chat| chat.reasoning);
+        let reasoning = planner.reasoning(chat.as_ref());
+        let knows_markers = planner.known.contains(&reasoning);
         let may_think =
-            planner.think_tokens.contains(&reasoning.open) && chat.as_ref().is_some_and(|chat| chat.thinks);
+            reasoning.channels || (knows_markers && chat.as_ref().is_some_and(|chat| chat.thinks));
         let grammar = Grammar {
             format: format.as_ref(),
             calls,
             arguments: &[],
             thinking: if may_think || thinking == Thinking::Open { thinking } else { Thinking::Over },
             reasoning,
-            strips_space: planner.vocabulary.strips_space_after(before),
+            knows_markers,
+            strips_space: !reasoning.channels && planner.vocabulary.strips_space_after(before),
         };
         let constraint = constrained.then(|| self.constraint(&grammar)).transpose()?;
         let (matcher, arguments) = constraint.map_or((None, None), |c| (Some(c.matcher), c.arguments));
 
+        let may_reopen = thinking == Thinking::Over && new_turn && reasoning.repeats;
+        let thinking = if may_reopen { Thinking::Possible } else { thinking };
         // What a grammar counts as text must be read as text.
-        let think_markers =
-            planner.think_markers.iter().filter(|_| constrained || thinking != Thinking::Over);
+        let reads_tags = constrained || thinking != Thinking::Over || reasoning.channels || reasoning.repeats;
+        let think_markers = planner.think_markers.iter().filter(|_| reads_tags);
         let call_markers = planner.call_markers.iter().filter(|_| constrained || calls.is_some());
-        let rules = calls.map(|calls| call_rules(calls, arguments.as_deref(), format.is_some()));
+        let rules = calls.map(|calls| Arc::new(call_rules(calls, arguments.as_deref(), format.is_some())));
+        let stages = if reasoning.channels {
+            let enforced = match format {
+                Some(_) if calls.is_none_or(|calls| !calls.required) => Enforced::Answer,
+                _ if constrained => Enforced::Messages,
+                _ => Enforced::Nothing,
+            };
+            Stages::Channels(Box::new(ChannelReader::new(rules, thinking, enforced)))
+        } else {
+            let mut splitter = Splitter::new(reasoning, thinking, new_turn);
+            if !constrained {
+                splitter.forgive_slips(new_turn, rules.clone());
+            }
+            Stages::Blocks(Box::new(splitter), rules.map(CallReader::new).map(Box::new))
+        };
         // A forced reply has no text to stop, and a stop string in its arguments would break their schema.
         let stops = if calls.is_some_and(|calls| calls.required) { Vec::new() } else { stops.clone() };
         let parser = Parser {
             detokenizer: Detokenizer::new(planner.vocabulary.clone(), before),
             markers: think_markers.chain(call_markers).copied().collect(),
             stops: Stops::new(stops, *keep_stop),
-            reasoning: Splitter::new(reasoning, thinking, new_turn),
-            calls: rules.map(|rules| CallReader::new(Arc::new(rules))),
+            stages,
             over: false,
         };
         Ok(ReplyPlan { parser, matcher })
@@ -217,7 +249,10 @@ fn argument_schemas(calls: &CallPlan, loose: bool) -> Result<Vec<Schema>> {
 
 /// `arguments` are the schemas that a grammar enforces, if there is one.
 fn call_rules(calls: &CallPlan, arguments: Option<&[Schema]>, has_format: bool) -> CallRules {
-    let encoding = if arguments.is_some() { ValueEncoding::enforced } else { ValueEncoding::of };
+    let encoding = |schema: &Value, root: &Value| match arguments {
+        Some(_) => ValueEncoding::enforced(schema, root, calls.format.tags),
+        None => ValueEncoding::of(schema, root),
+    };
     let function = |(index, function): (usize, &Function)| {
         let root = arguments.map_or(&function.parameters, |schemas| &schemas[index].json);
         let tagged = root["properties"].as_object().filter(|_| calls.format.body == CallBody::Tagged);

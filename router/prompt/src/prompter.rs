@@ -66,12 +66,22 @@ impl Prompter {
 
     /// The prompt for a conversation that `Renderer::accept` has seen. `expansions` has one text for each image.
     pub fn chat(&self, conversation: &Conversation, expansions: &[&str], limit: Limit) -> Result<Prompt> {
+        Ok(self.chat_with_preamble(conversation, expansions, limit)?.0)
+    }
+
+    /// Also counts the tokens before the dialogue: system text and tools, which other chats may begin with too.
+    pub fn chat_with_preamble(
+        &self,
+        conversation: &Conversation,
+        expansions: &[&str],
+        limit: Limit,
+    ) -> Result<(Prompt, usize)> {
         self.renderer.check_vision(conversation.images().next())?;
         let template = self.renderer.template_for(conversation)?;
         let of_template = |source| Controls::new(&self.encoder, source, self.image_token);
         let own_controls = conversation.go_template.as_deref().map(of_template);
         let controls = own_controls.as_ref().unwrap_or(&self.controls);
-        let mut omitted = Vec::new();
+        let (mut omitted, mut preamble) = (Vec::new(), 0);
         let mut attempt = |start: usize| {
             let rendering = self.renderer.compose(&template, conversation, start)?;
             let (text, places) = expand(&rendering.text, &rendering.images, expansions)?;
@@ -85,13 +95,14 @@ impl Prompter {
             prompt.dropped =
                 conversation.messages[..start].iter().filter(|old| old.role != Role::System).count();
             prompt.omitted = rendering.omitted.len();
-            omitted = rendering.omitted;
+            (omitted, preamble) = (rendering.omitted, rendering.preamble);
             Ok(prompt)
         };
         let prompt =
             if limit.truncate { truncate::fit(&conversation.messages, attempt) } else { attempt(0) }?;
         warn_about(&omitted);
-        Ok(prompt)
+        let preamble = prompt.offsets.iter().take_while(|bytes| bytes.end <= preamble).count();
+        Ok((prompt, preamble))
     }
 
     /// A prompt with no template, which may spell control tokens.

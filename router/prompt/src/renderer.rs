@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use jiff::civil::DateTime;
 use serde_json::{Map, Value};
-use tengen_jinja::Text;
+use tengen_jinja::{Origin, Span, Text};
 use tengen_model::{ChatTemplates, ModelFolder, TemplateSource};
 
 use crate::context::Context;
-use crate::formats::REASONING_FORMATS;
+use crate::formats::CallFormat;
 use crate::layout::Layout;
-use crate::template::Template;
+use crate::template::{Repairs, Template};
 use crate::tools::{ChatPlan, ProbedTemplate, ToolProbes, ToolSettings, ToolSupport};
 use crate::turns::{Annotated, Turn};
 use crate::{
@@ -35,6 +35,8 @@ pub struct Renderer {
     /// The template is not the tokenizer's own, so the tokenizer still decides about BOS.
     borrowed: bool,
     now: Option<DateTime>,
+    /// The format of calls, if it is the model's own.
+    call_format: Option<&'static CallFormat>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -64,6 +66,8 @@ pub(crate) struct Rendering {
     pub images: Vec<(Range<usize>, usize)>,
     /// What the template left out, where that is no reason to refuse.
     pub omitted: Vec<Error>,
+    /// The bytes before the first text or image of a message that is no system message.
+    pub preamble: usize,
 }
 
 impl Renderer {
@@ -101,7 +105,7 @@ impl Renderer {
             template.map(Arc::new).map_err(|error| LoadError::new(&file, error))
         };
         let default = compile(default)?;
-        let renderer = Self {
+        let mut renderer = Self {
             tool_probes: ToolProbes::default(),
             takes_images: image_marker.is_some()
                 || (vision == VisionSupport::Unknown && default.capabilities.shows_images),
@@ -112,11 +116,19 @@ impl Renderer {
             image_marker,
             borrowed,
             now: None,
+            call_format: None,
         };
         // A chat has no tools, has tools that `tool_choice` withdrew, or offers them.
-        for (sent_tools, offered) in [(false, 0), (true, 0), (true, 1)] {
+        let [_, _, support] = [(false, 0), (true, 0), (true, 1)].map(|(sent_tools, offered)| {
             let conversation = Conversation { tools: vec![Value::Null; offered], ..Conversation::default() };
-            renderer.tool_support(&conversation, sent_tools);
+            renderer.tool_support(&conversation, sent_tools)
+        });
+        renderer.call_format = support.recognised.then_some(support.format);
+        if renderer.capabilities().tools && !support.recognised {
+            tracing::warn!(
+                "The chat template takes tools, but its tool call format is unknown. The model's calls will come \
+                 back as text unless tool_choice forces one."
+            );
         }
         Ok(renderer)
     }
@@ -141,13 +153,18 @@ impl Renderer {
         self.named_tokens.get(name)?.as_str()
     }
 
+    /// Tokens that end the model's turn, though its config may not list them.
+    pub fn turn_ends(&self) -> &'static [&'static str] {
+        self.call_format.map_or(&[], |format| format.turn_ends)
+    }
+
     pub fn capabilities(&self) -> Capabilities {
         let template = &self.default;
         let switches = ["enable_thinking", "thinking", "think", "reasoning_effort", "reasoning_content"];
         Capabilities {
             tools: self.variant(true).capabilities.shows_tools,
             thinking: switches.iter().any(|name| template.reads(name))
-                || REASONING_FORMATS.iter().any(|format| template.literals().contains(format.sign)),
+                || template.capabilities.reasoning.is_some(),
             images: self.takes_images,
             insert: template.reads("suffix") && template.reads("prompt"),
         }
@@ -192,13 +209,30 @@ impl Renderer {
     /// The second step for a chat: checks the tools, and rewrites whatever of them the template would lose.
     pub fn plan_chat(&self, chat: &mut Conversation, settings: &ToolSettings) -> Result<ChatPlan> {
         let sent_tools = !chat.tools.is_empty();
-        tools::plan(chat, settings, self.source(sent_tools), |chat| self.tool_support(chat, sent_tools))
+        let template = self.variant(sent_tools);
+        if !self.is_exact() && chat.go_template.is_none() {
+            template.translate_switches(&mut chat.kwargs);
+        }
+        tools::plan(chat, settings, template.capabilities.reasoning, |chat| {
+            self.tool_support(chat, sent_tools)
+        })
     }
 
     fn tool_support(&self, conversation: &Conversation, sent_tools: bool) -> ToolSupport {
         let render = &|probe: &Conversation| self.render_as_sent(probe).ok();
         let template = ProbedTemplate { source: self.source(sent_tools), render, exact: self.is_exact() };
         self.tool_probes.get(conversation, sent_tools, &template)
+    }
+
+    fn repairs(&self, template: &Template, chat: &Conversation) -> Repairs {
+        let mut repairs = if self.is_exact() { Repairs::default() } else { template.capabilities.repairs };
+        let has_tools = !chat.tools.is_empty();
+        if has_tools || chat.messages.iter().any(|message| !message.tool_calls.is_empty()) {
+            let support = self.tool_support(chat, has_tools);
+            repairs.calls = support.spells_calls().then_some(support.format);
+            repairs.tools = (support.spells && !support.shows_tools).then_some(support.format);
+        }
+        repairs
     }
 
     /// The first step for a raw prompt: reads the markdown shorthand. `path` names the text in errors.
@@ -243,10 +277,11 @@ impl Renderer {
         self.borrowed || !template.is_standard()
     }
 
-    /// Everything that the model's templates can write.
+    /// Everything that the model's templates can write, and the markers of its calls.
     pub(crate) fn written(&self) -> String {
         let templates = [&self.default].into_iter().chain(&self.tool_use);
         let texts = templates.flat_map(|template| [template.literals(), &template.capabilities.written]);
+        let texts = texts.chain(self.call_format.iter().flat_map(|format| format.markers).copied());
         texts.chain(self.named_tokens.values().filter_map(Value::as_str)).collect::<Vec<_>>().join("\0")
     }
 
@@ -293,11 +328,12 @@ impl Renderer {
             MergeMessages::Auto if template.is_legacy() => MergeMessages::Always,
             chosen => chosen,
         };
-        let annotated = Annotated::new(chat, start);
+        let (annotated, repairs) = (Annotated::new(chat, start), self.repairs(template, chat));
         let mut tried: Vec<Vec<Turn>> = Vec::new();
         let mut failure = Error::Template("no layout was tried".into());
         for layout in Layout::candidates(merge, self.options.system_placement, chat.dialect) {
-            let turns = arrange(template, layout, &annotated);
+            let mut turns = arrange(template, layout, &annotated);
+            repairs.apply(&mut turns, &chat.tools);
             if tried.contains(&turns) {
                 continue;
             }
@@ -346,7 +382,14 @@ impl Renderer {
                 checked => checked?,
             }
         }
-        Ok(Rendering { text, images, omitted })
+        let is_dialogue = |span: &&Span| match span.origin.piece() {
+            Some(piece) => {
+                annotated.pieces.get(piece as usize).is_some_and(|piece| piece.message.role != Role::System)
+            }
+            None => span.origin != Origin::Template,
+        };
+        let preamble = text.spans().iter().find(is_dialogue).map_or(0, |span| span.range.start);
+        Ok(Rendering { text, images, omitted, preamble })
     }
 }
 

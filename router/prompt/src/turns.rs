@@ -5,7 +5,7 @@ use tengen_jinja::{Origin, Text};
 
 use crate::{Chunk, Content, Conversation, Message, Role, ToolCall};
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct Turn<'a> {
     pub role: Role,
     pub parts: Vec<Part>,
@@ -13,6 +13,8 @@ pub(crate) struct Turn<'a> {
     pub listed: bool,
     pub name: Option<&'a str>,
     pub reasoning: Option<Text>,
+    /// The reasoning reaches the template as the first chunk of the content.
+    pub reasoning_as_chunk: bool,
     pub calls: Vec<(&'a ToolCall, Origin)>,
     pub tool_call_id: Option<&'a str>,
     pub extra: Vec<&'a Map<String, Value>>,
@@ -87,6 +89,7 @@ impl<'a> Annotated<'a> {
             listed: matches!(message.content, Content::Chunks(_)),
             name: message.name.as_deref(),
             reasoning: message.reasoning.as_deref().map(|text| Text::new(text, origin(Origin::OPTIONAL))),
+            reasoning_as_chunk: false,
             calls,
             tool_call_id: message.tool_call_id.as_deref(),
             extra: vec![&message.extra],

@@ -130,7 +130,8 @@ fn read_files(args: &RouterArgs) -> anyhow::Result<(Model, Option<Images>, Promp
         Prompter::load(&args.model_path, &args.options.prompt, images.as_ref().map(Images::marker))?;
     let tokenizer = prompter.tokenizer();
     let eos_token = prompter.renderer().special_token("eos_token");
-    model.eos_ids.extend(eos_token.and_then(|token| tokenizer.token_to_id(token)));
+    let ends = eos_token.into_iter().chain(prompter.renderer().turn_ends().iter().copied());
+    model.eos_ids.extend(ends.filter_map(|token| tokenizer.token_to_id(token)));
     model.eos_ids.sort_unstable();
     model.eos_ids.dedup();
     let planner = Planner::new(Arc::clone(tokenizer), &model.eos_ids);

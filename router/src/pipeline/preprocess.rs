@@ -47,7 +47,7 @@ impl RequestHandle {
             true => inputs[0].fit(&settings, pipeline),
             false => inputs[0].prompt(pipeline, pipeline.max_input_tokens.max(MAX_INSPECTED_TOKENS)),
         };
-        self.work(measure).await.inspect(|_| self.prepared())
+        self.work(measure).await.map(|(prompt, _)| prompt).inspect(|_| self.prepared())
     }
 }
 
@@ -109,8 +109,9 @@ impl Preprocessed {
         matches!(&self.input, Input::Chat(chat) if chat.truncate)
     }
 
-    /// A prompt that fits the context. Where turns may be dropped, they also make room for the answer.
-    pub fn fit(&self, settings: &Settings, pipeline: &Pipeline) -> Result<Prompt> {
+    /// A prompt that fits the context, and the tokens of a chat's preamble. Where turns may be dropped, they
+    /// also make room for the answer.
+    pub fn fit(&self, settings: &Settings, pipeline: &Pipeline) -> Result<(Prompt, usize)> {
         let narrowed = settings.context_limit.filter(|&(_, limit)| limit < pipeline.max_input_tokens);
         let limit = narrowed.map_or(pipeline.max_input_tokens, |(_, limit)| limit);
         let roomy =
@@ -128,15 +129,16 @@ impl Preprocessed {
     }
 
     /// A prompt of at most `limit` tokens.
-    fn prompt(&self, pipeline: &Pipeline, limit: usize) -> Result<Prompt> {
+    fn prompt(&self, pipeline: &Pipeline, limit: usize) -> Result<(Prompt, usize)> {
         let expansions: Vec<_> = self.images.iter().map(|image| image.expansion.as_str()).collect();
         let too_long = |tokens, estimated| tengen_prompt::Error::TooLong { tokens, limit, estimated };
         let prompt = match &self.input {
             Input::Chat(chat) => {
                 let kept = if chat.truncate { 0 } else { chat.context.len() };
                 let room = Limit { tokens: limit.saturating_sub(kept), truncate: chat.truncate };
-                match pipeline.prompter.chat(&chat.conversation, &expansions, room) {
-                    Ok(prompt) => Ok(after_context(prompt, &chat.context, limit, pipeline)),
+                match pipeline.prompter.chat_with_preamble(&chat.conversation, &expansions, room) {
+                    Ok(whole) if chat.context.is_empty() => Ok(whole),
+                    Ok((prompt, _)) => Ok((after_context(prompt, &chat.context, limit, pipeline), 0)),
                     Err(tengen_prompt::Error::TooLong { tokens, estimated, .. }) => {
                         Err(too_long(tokens + kept, estimated))
                     }
@@ -146,12 +148,12 @@ impl Preprocessed {
             Input::Raw(raw) => {
                 let tokens = limit.min(raw.keep_last.unwrap_or(limit));
                 let limit = Limit { tokens, truncate: raw.keep_last.is_some() };
-                pipeline.prompter.raw(&raw.content, &expansions, true, limit)
+                pipeline.prompter.raw(&raw.content, &expansions, true, limit).map(|prompt| (prompt, 0))
             }
             Input::Tokens { tokens, .. } if tokens.len() > limit => Err(too_long(tokens.len(), false)),
             Input::Tokens { tokens, .. } => {
                 let text = pipeline.vocabulary().decode(tokens);
-                Ok(Prompt { text, tokens: tokens.clone(), ..Prompt::default() })
+                Ok((Prompt { text, tokens: tokens.clone(), ..Prompt::default() }, 0))
             }
         };
         prompt.map_err(|error| match Error::from(error) {

@@ -25,6 +25,7 @@ const MAX_PROMPT_LOGPROBS: usize = 1 << 22;
 struct Fitted {
     job: Job,
     chat: Option<ChatPlan>,
+    preamble: usize,
     queued: Queued,
 }
 
@@ -48,7 +49,8 @@ impl RequestHandle {
 
         let salt = self.salt(settings.cache_salt);
         let plans = self.plan_replies(&mut fitted, &mut settings, salt).await?;
-        let call = self.call(settings.priority).with_cache_salt(salt);
+        let preamble = fitted.first().map_or(0, |prompt| prompt.preamble);
+        let call = self.call(settings.priority).with_cache_salt(salt).with_preamble(preamble);
         let memory = GrammarMemory::reserve(&plans, settings.choices, self)?;
         let add_choices = move |_: &Pipeline| {
             let add =
@@ -133,7 +135,7 @@ impl RequestHandle {
 }
 
 fn fit(input: Preprocessed, settings: &Settings, pipeline: &Pipeline) -> Result<Fitted> {
-    let Prompt { text, tokens, images, dropped, omitted, .. } = input.fit(settings, pipeline)?;
+    let (Prompt { text, tokens, images, dropped, omitted, .. }, preamble) = input.fit(settings, pipeline)?;
     if tokens.is_empty() {
         return Err(Error::invalid(input.field(), "cannot be empty"));
     }
@@ -152,7 +154,7 @@ fn fit(input: Preprocessed, settings: &Settings, pipeline: &Pipeline) -> Result<
     };
     let (footprint, characters) = (Footprint::new(tokens.len(), max_tokens, settings), text.chars().count());
     let queued = Queued { tokens, characters, dropped, omitted, footprint, scores: Arc::default() };
-    Ok(Fitted { job, chat: input.plan, queued })
+    Ok(Fitted { job, chat: input.plan, preamble, queued })
 }
 
 /// Returns a parser for each choice.

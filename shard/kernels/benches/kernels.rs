@@ -8,8 +8,8 @@ use std::time::Instant;
 use std::{env, thread};
 
 use tengen_kernels::{
-    Attention, BLOCK_TOKENS, Element, Isa, Kernels, KvCache, PackedMatrix, Quantization, Rotary, Rows,
-    Sequence,
+    Attention, BLOCK_TOKENS, Element, Isa, Kernels, KvCache, PackedMatrix, Quantization, Rotary, Rows, Rule,
+    Scan, ScanShape, ScanStates, Sequence, Span,
 };
 
 /// The `[outputs, inputs]` of a layer's four products, and enough layers for about 250 MB.
@@ -79,9 +79,11 @@ impl Bench {
         }
     }
 
-    /// `count` sequences that each add `len` tokens to `context`, through 30 layers.
+    /// `count` sequences that each add `len` tokens to `context`, through 30 layers. No KV heads means a latent cache.
     fn attention(&self, [heads, kv_heads, dim]: [usize; 3], count: usize, context: usize, len: usize) {
-        let name = format!("attention {heads}/{kv_heads}x{dim} {count}x({context}+{len})");
+        let kind = if kv_heads == 0 { "latent".into() } else { kv_heads.to_string() };
+        let (name, stored) =
+            (format!("attention {heads}/{kind}x{dim} {count}x({context}+{len})"), (2 * kv_heads).max(1));
         if !self.wants(&name) {
             return;
         }
@@ -93,23 +95,48 @@ impl Bench {
             rotary: Rotary { cos: &[], sin: &[] },
             qk_norm: None,
         };
-        let width = (heads + 2 * kv_heads) * dim;
+        let width = (heads + stored) * dim;
         let qkv = values(count * len.max(BLOCK_TOKENS) * width);
         let step = |cache: &mut KvCache, start, len, qkv: &[f32]| {
             let tables = blocks.chunks(blocks.len() / count);
             let sequences: Vec<_> = tables.map(|blocks| Sequence { start, len, blocks }).collect();
             black_box(self.kernels.attend(&qkv[..count * len * width], cache, &sequences, &attention));
         };
-        let mut caches: Vec<_> =
-            (0..30).map(|_| KvCache::new(blocks.len(), kv_heads, dim).expect("memory")).collect();
+        let cache = || {
+            if kv_heads == 0 {
+                KvCache::latent(blocks.len(), dim)
+            } else {
+                KvCache::new(blocks.len(), kv_heads, dim)
+            }
+        };
+        let mut caches: Vec<_> = (0..30).map(|_| cache().expect("memory")).collect();
         for cache in &mut caches {
             step(cache, 0, BLOCK_TOKENS, &qkv);
             (1..blocks.len()).for_each(|block| cache.copy_block(0, block));
         }
         let flops = caches.len() * count * 4 * heads * dim * len * (context + len.div_ceil(2));
-        let bytes = caches.len() * count * 4 * kv_heads * dim * (context + len);
+        let bytes = caches.len() * count * 2 * stored * dim * (context + len);
         self.report(&name, flops, bytes, || {
             caches.iter_mut().for_each(|cache| step(cache, context, len, &qkv))
+        });
+    }
+
+    /// `count` sequences that each add `len` tokens, through Qwen3.5-0.8B's 18 DeltaNet layers.
+    fn scan(&self, count: usize, len: usize) {
+        let name = format!("scan 16x128x128 {count}x{len}.");
+        if !self.wants(&name) {
+            return;
+        }
+        let shape = ScanShape { key_heads: 16, value_heads: 16, key_dim: 128, value_dim: 128 };
+        let mut layers: Vec<_> = (0..18).map(|_| ScanStates::new(count, shape).expect("memory")).collect();
+        let spans: Vec<_> =
+            (0..count).map(|state| Span { state, fresh: false, len, committed: len }).collect();
+        let (qkv, gates) = (values(count * len * shape.channels()), values(count * len * 32));
+        let scan =
+            Scan { rule: Rule::Delta, log_decay: &[-0.1; 16], step_bias: &[0.0; 16], skip: &[0.0; 16] };
+        let cells = layers.len() * count * 16 * 128 * 128;
+        self.report(&name, 7 * cells * len, 8 * cells, || {
+            layers.iter_mut().for_each(|states| drop(self.kernels.scan(&qkv, &gates, states, &spans, &scan)))
         });
     }
 
@@ -144,5 +171,12 @@ fn main() {
     }
     bench.attention([32, 32, 64], 1, 1000, 1);
     bench.attention([32, 8, 128], 1, 1000, 1);
+    for (context, len) in [(4000, 1), (1400, 64)] {
+        bench.attention([20, 0, 576], 1, context, len);
+        bench.attention([8, 1, 512], 1, context, len);
+    }
     bench.dense_attention();
+    for (count, len) in [(1, 1), (16, 1), (1, 256)] {
+        bench.scan(count, len);
+    }
 }

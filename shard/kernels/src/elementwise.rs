@@ -36,7 +36,7 @@ impl Activation {
     }
 
     #[inline(always)]
-    fn apply<S: Simd>(self, s: S, x: &[f32], out: &mut [f32]) {
+    pub(crate) fn apply<S: Simd>(self, s: S, x: &[f32], out: &mut [f32]) {
         math::map(
             s,
             x,
@@ -132,6 +132,38 @@ impl Kernels {
                     *out *= up;
                 }
             })
+        })
+    }
+
+    /// gpt-oss's form of [`Self::gated`]: `gate * sigmoid(slope * gate) * (up + 1)`, with both held to `limit`.
+    pub fn gated_clamped(&self, x: &[f32], width: usize, slope: f32, limit: f32) -> Vec<f32> {
+        self.map_rows(x, 2 * width, width, |x, out| {
+            let (gate, up) = x.split_at(width);
+            with_simd!(self.isa, |s| {
+                math::map(
+                    s,
+                    gate,
+                    out,
+                    #[inline(always)]
+                    |gate| {
+                        let gate = s.min(s.splat(limit), gate);
+                        s.div(gate, s.add(s.splat(1.0), math::exp(s, s.mul(gate, s.splat(-slope)))))
+                    },
+                );
+                for (out, up) in out.iter_mut().zip(up) {
+                    *out *= up.clamp(-limit, limit) + 1.0;
+                }
+            })
+        })
+    }
+
+    /// A row for each `each` of `terms`: the sum of their rows by their weights, in order.
+    pub fn weighted_sums(&self, terms: &[(&[f32], f32)], each: usize, width: usize) -> Vec<f32> {
+        assert!(terms.len().is_multiple_of(each) && terms.iter().all(|(row, _)| row.len() == width));
+        self.pool.fill_rows(terms.len() / each, width, |index, out: &mut [f32]| {
+            for (row, weight) in &terms[index * each..][..each] {
+                out.iter_mut().zip(*row).for_each(|(out, x)| *out += x * weight);
+            }
         })
     }
 }

@@ -10,14 +10,16 @@ mod matmul;
 mod memory;
 mod output;
 mod pool;
+mod recurrent;
 mod simd;
 
 use std::sync::{Mutex, OnceLock};
 
-pub use attention::{Attention, BLOCK_TOKENS, KvCache, QkNorm, Rotary, Sequence};
+pub use attention::{Attention, BLOCK_TOKENS, KvCache, QkNorm, Rotary, Sequence, Variant};
 pub use elementwise::Activation;
 pub use matmul::{Element, PackedMatrix, Quantization, Rows};
 pub use memory::OutOfMemory;
+pub use recurrent::{Convolution, ConvolutionStates, Rule, Scan, ScanShape, ScanStates, Span};
 pub use simd::Isa;
 
 /// The threads, the instruction set and the weight memory that the kernels share.

@@ -6,24 +6,74 @@ pub struct Family {
     /// The fields that it reads besides [`COMMON_FIELDS`], and its own defaults for those, as JSON.
     /// Like transformers, a family ignores the fields that only others have.
     pub fields: &'static str,
+    /// Fields of other families that have one value in this one, whatever the config says.
+    pub fixed: &'static str,
+    /// Its own names for fields, and ours. They win over ours.
+    pub aliases: &'static [(&'static str, &'static str)],
+    /// The mixer of the layers that have no attention.
+    pub recurrent: Option<Recurrent>,
+    /// Whether attention caches one compressed vector for each token, in place of keys and values.
+    pub latent: bool,
     /// Whether queries, keys and values have a bias, whatever the config says.
     pub qkv_bias: bool,
     /// Whether each query and key head is normed before it is rotated.
     pub qk_norm: bool,
+    /// Whether each value head is normed, without a weight.
+    pub value_norm: bool,
+    /// Whether the query projection also gives a gate for the attention's output.
+    pub gated_attention: bool,
+    pub attention_sinks: bool,
+    /// Whether a gate weighs the MLP that runs beside the experts.
+    pub gated_shared_expert: bool,
+    /// Whether each layer ends by multiplying by a weight of its own.
+    pub scaled_layers: bool,
     pub norms: NormPlacement,
+    /// Whether norms multiply by one plus their weight.
+    pub norms_add_one: bool,
     /// Whether embeddings are multiplied by the square root of their width.
     pub scaled_embeddings: bool,
     /// Whether `partial_rotary_factor` may leave part of each head unrotated.
     pub partial_rotary: bool,
     /// Older names of rope types, and what they mean.
     pub rope_aliases: &'static [(&'static str, &'static str)],
+    /// The settings of its rope that other families are refused for.
+    pub rope_settings: &'static [&'static str],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recurrent {
+    DeltaNet,
+    Mamba,
+    Convolution,
+}
+
+impl Recurrent {
+    /// The fields that come with the mixer, and their defaults.
+    pub fn fields(self) -> &'static str {
+        match self {
+            Self::DeltaNet => {
+                r#"{
+                    "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128,
+                    "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4
+                }"#
+            }
+            Self::Mamba => {
+                r#"{
+                    "mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_conv": 4,
+                    "mamba_expand": 2, "mamba_conv_bias": true, "mamba_proj_bias": false,
+                    "time_step_limit": [0, null]
+                }"#
+            }
+            Self::Convolution => r#"{"conv_L_cache": 3, "conv_bias": false}"#,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NormPlacement {
     /// One before attention and one before the MLP.
     Pre,
-    /// One before and one after each. All of the model's norms multiply by one plus their weight.
+    /// One before and one after each.
     Sandwich,
 }
 
@@ -36,96 +86,13 @@ pub const COMMON_FIELDS: &str = r#"{
     "rope_scaling": null, "rope_parameters": null, "partial_rotary_factor": null
 }"#;
 
-const LLAMA: Family = Family {
-    model_type: "llama",
-    fields: r#"{"attention_bias": false, "mlp_bias": false}"#,
-    qkv_bias: false,
-    qk_norm: false,
-    norms: NormPlacement::Pre,
-    scaled_embeddings: false,
-    partial_rotary: false,
-    rope_aliases: &[],
-};
-
-pub const FAMILIES: &[Family] = &[
-    LLAMA,
-    Family {
-        model_type: "mistral",
-        fields: r#"{
-            "intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072,
-            "sliding_window": 4096
-        }"#,
-        ..LLAMA
-    },
-    Family {
-        model_type: "mixtral",
-        fields: r#"{
-            "intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072,
-            "rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": null,
-            "num_experts": 8, "num_experts_per_tok": 2
-        }"#,
-        ..LLAMA
-    },
-    Family {
-        model_type: "qwen2",
-        fields: r#"{
-            "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
-            "max_position_embeddings": 32768,
-            "use_sliding_window": false, "sliding_window": 4096, "max_window_layers": 28
-        }"#,
-        qkv_bias: true,
-        ..LLAMA
-    },
-    Family {
-        model_type: "qwen3",
-        fields: r#"{
-            "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32, "head_dim": 128,
-            "max_position_embeddings": 32768, "attention_bias": false,
-            "use_sliding_window": false, "sliding_window": 4096, "max_window_layers": 28
-        }"#,
-        qk_norm: true,
-        ..LLAMA
-    },
-    Family {
-        model_type: "qwen3_moe",
-        fields: r#"{
-            "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24,
-            "num_key_value_heads": 4, "max_position_embeddings": 32768, "attention_bias": false,
-            "use_sliding_window": false, "sliding_window": 4096,
-            "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
-            "norm_topk_prob": false, "decoder_sparse_step": 1, "mlp_only_layers": []
-        }"#,
-        qk_norm: true,
-        ..LLAMA
-    },
-    Family {
-        model_type: "gemma3_text",
-        fields: r#"{
-            "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
-            "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "attention_bias": false,
-            "hidden_activation": "gelu_pytorch_tanh", "max_position_embeddings": 131072,
-            "tie_word_embeddings": true, "query_pre_attn_scalar": 256, "final_logit_softcapping": null,
-            "sliding_window": 4096, "sliding_window_pattern": 6,
-            "rope_theta": 1e6, "rope_local_base_freq": 1e4
-        }"#,
-        qk_norm: true,
-        norms: NormPlacement::Sandwich,
-        scaled_embeddings: true,
-        ..LLAMA
-    },
-    Family {
-        model_type: "phi3",
-        fields: r#"{
-            "vocab_size": 32064, "hidden_size": 3072, "intermediate_size": 8192, "rms_norm_eps": 1e-5,
-            "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
-            "sliding_window": null
-        }"#,
-        partial_rotary: true,
-        rope_aliases: &[("su", "longrope"), ("yarn", "longrope")],
-        ..LLAMA
-    },
-];
-
-/// The `model_type`s that keep a decoder in `text_config`, and its family if that names none.
-pub const WRAPPERS: &[(&str, &str)] =
-    &[("gemma3", "gemma3_text"), ("idefics3", "llama"), ("smolvlm", "llama"), ("llava_next", "llama")];
+/// A `model_type` that keeps a decoder in `text_config`.
+pub struct Wrapper {
+    pub model_type: &'static str,
+    /// The decoder's family, if it names none.
+    pub family: &'static str,
+    /// Its default for `tie_word_embeddings`.
+    pub tied_embeddings: bool,
+    /// Whether transformers applies the decoder's `final_logit_softcapping`.
+    pub caps_logits: bool,
+}

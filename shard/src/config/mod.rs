@@ -1,7 +1,11 @@
 //! Turns config.json into a description of the decoder, or refuses it. Reads no weights.
 
+mod families;
 mod family;
+mod feed_forward;
 mod fields;
+mod mixers;
+mod recurrent;
 mod rope;
 #[cfg(test)]
 pub mod tests;
@@ -10,15 +14,18 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
 use serde_json::{Map, Value};
 
+use self::families::{FAMILIES, WRAPPERS};
 pub use self::family::NormPlacement;
-use self::family::{FAMILIES, WRAPPERS};
-use self::fields::{Fields, LayerType};
+pub use self::feed_forward::{Clamp, FeedForwardConfig, Groups, Routing};
+use self::fields::Fields;
 pub use self::fields::{Size, typed};
+pub use self::mixers::{AttentionConfig, LatentConfig, MixerConfig};
+pub use self::recurrent::{RecurrentConfig, ScanConfig};
 pub use self::rope::{Rope, RopeScaling};
 use crate::device::Precision;
 use crate::ops::Activation;
 
-/// Fields that change the arithmetic unless they are absent, null or the value given.
+/// Fields that change the arithmetic unless they are absent, null, the value given or read by the family.
 const UNIMPLEMENTED: [(&str, Value); 7] = [
     ("attn_logit_softcapping", Value::Null),
     ("attention_chunk_size", Value::Null),
@@ -31,7 +38,6 @@ const UNIMPLEMENTED: [(&str, Value); 7] = [
 
 /// Far above any published model, and low enough that a damaged config cannot exhaust memory.
 const MAX_LAYERS: usize = 4096;
-const MAX_HEAD_DIM: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -43,47 +49,44 @@ pub struct Config {
     pub context_length: usize,
     pub hidden_size: usize,
     pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    pub attention_scale: f32,
-    pub qk_norm: bool,
-    pub qkv_bias: bool,
-    pub output_bias: bool,
+
     pub mlp_bias: bool,
     pub activation: Activation,
     pub norms: NormPlacement,
+    pub norms_add_one: bool,
     pub norm_eps: f32,
     pub embedding_scale: Option<f64>,
+    /// Multiplies what a mixer or a feed-forward part adds.
+    pub residual_scale: Option<f64>,
+    pub logit_scale: Option<f64>,
+    pub scaled_layers: bool,
+    pub layer_embeddings: Option<LayerEmbeddingsConfig>,
     pub tied_embeddings: bool,
     /// Soft-capping: logits become `cap * tanh(logit / cap)`.
     pub logit_cap: Option<f64>,
     pub ropes: Vec<Rope>,
     pub layers: Vec<LayerConfig>,
+    /// Stored layers after those, which are not run.
+    pub spare_layers: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LayerConfig {
-    pub window: Option<usize>,
-    /// An index into [`Config::ropes`].
-    pub rope: usize,
-    /// The inner width of the MLP, or of each expert.
-    pub mlp_width: usize,
-    pub routing: Option<Routing>,
+    pub mixer: MixerConfig,
+    pub feed_forward: FeedForwardConfig,
 }
 
+/// A second embedding table, with a part for each layer.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Routing {
-    pub experts: usize,
-    /// Experts for each token.
-    pub chosen: usize,
-    /// Whether the chosen experts' weights are scaled to add up to one.
-    pub normalized: bool,
+pub struct LayerEmbeddingsConfig {
+    pub vocab_size: usize,
+    pub width: usize,
 }
 
 /// What can be served, for messages that refuse something else.
 pub fn supported() -> String {
     let families = FAMILIES.iter().map(|family| family.model_type);
-    let types: Vec<_> = families.chain(WRAPPERS.iter().map(|(wrapper, _)| *wrapper)).collect();
+    let types: Vec<_> = families.chain(WRAPPERS.iter().map(|wrapper| wrapper.model_type)).collect();
     let (types, ropes) = (types.join(", "), rope::ROPE_TYPES);
     let files = "safetensors weights in bf16, f16 or f32, with a tokenizer.json";
     format!("supported: model types {types}; rope types {ropes}; {files}")
@@ -97,20 +100,23 @@ impl Config {
     fn read(json: &Value, scaling: Option<RopeScaling>) -> Result<Self> {
         let outer = json.as_object().context("it is not a JSON object")?;
         let model_type = json["model_type"].as_str().context("it has no `model_type`")?;
-        refuse_unimplemented(outer)?;
-        let Some((_, usual)) = WRAPPERS.iter().find(|(wrapper, _)| *wrapper == model_type) else {
+        refuse_other_kinds(outer)?;
+        let Some(wrapper) = WRAPPERS.iter().find(|wrapper| wrapper.model_type == model_type) else {
             return Self::of_decoder(outer, model_type, scaling);
         };
+        refuse_unimplemented(outer, |_| false)?;
         let mut inner = json["text_config"].as_object().cloned().unwrap_or_default();
-        refuse_unimplemented(&inner)?;
-        // transformers caps logits only in the model that has no vision tower.
-        inner.remove("final_logit_softcapping");
-        let family = json["text_config"]["model_type"].as_str().unwrap_or(usual);
+        refuse_other_kinds(&inner)?;
+        if !wrapper.caps_logits {
+            inner.remove("final_logit_softcapping");
+        }
+        let family = json["text_config"]["model_type"].as_str().unwrap_or(wrapper.family);
         let decoder = Self::of_decoder(&inner, family, scaling).context("in `text_config`")?;
+        let tied = json["tie_word_embeddings"].as_bool().unwrap_or(wrapper.tied_embeddings);
         Ok(Self {
             model_type: model_type.to_owned(),
             stored: decoder.stored.or(precision(json["dtype"].as_str().or(json["torch_dtype"].as_str()))),
-            tied_embeddings: decoder.tied_embeddings || json["tie_word_embeddings"] == true,
+            tied_embeddings: decoder.tied_embeddings || tied,
             ..decoder
         })
     }
@@ -123,73 +129,73 @@ impl Config {
         let family = FAMILIES.iter().find(|family| family.model_type == model_type);
         let family = family.with_context(|| format!("model type `{model_type}` is not supported"))?;
         let fields = Fields::read(given, family)?;
-
-        let (hidden_size, heads) = (fields.hidden_size.get(), fields.num_attention_heads.get());
-        let kv_heads = fields.num_key_value_heads.map_or(heads, Size::get);
-        let head_dim = fields.head_dim.map_or(hidden_size / heads, Size::get);
-        ensure!(
-            heads.is_multiple_of(kv_heads),
-            "`num_attention_heads` ({heads}) is not a multiple of `num_key_value_heads` ({kv_heads})"
-        );
-        let in_range = (2..=MAX_HEAD_DIM).contains(&head_dim);
-        ensure!(in_range, "`head_dim` must be from 2 to {MAX_HEAD_DIM}, not {head_dim}");
-        let query_scalar = fields.query_pre_attn_scalar.unwrap_or(head_dim as f64);
-        ensure!(query_scalar > 0.0, "`query_pre_attn_scalar` must be positive");
+        refuse_unimplemented(given, |name| fields.has(name))?;
+        ensure!(fields.num_hidden_layers.get() <= MAX_LAYERS, "`num_hidden_layers` is above {MAX_LAYERS}");
+        ensure!(fields.logits_scaling != Some(0.0), "`logits_scaling` must not be 0");
+        // Only pictures are affected by "vision".
+        if let Some(scope) = fields.use_bidirectional_attention.as_ref().filter(|scope| *scope != "vision") {
+            bail!("`use_bidirectional_attention: {scope:?}` is not implemented");
+        }
         ensure!(fields.rms_norm_eps >= 0.0, "`rms_norm_eps` must not be negative");
         ensure!(fields.final_logit_softcapping != Some(0.0), "`final_logit_softcapping` must not be 0");
 
-        let mut ropes = Vec::new();
-        let mut layers = Vec::new();
-        for (index, kind) in layer_types(&fields)?.into_iter().enumerate() {
-            let rope = Rope::read(&fields, family, kind, head_dim, scaling)?;
-            let known = ropes.iter().position(|other| *other == rope);
-            let routing = routing(&fields, index)?;
-            let width = routing.and(fields.moe_intermediate_size).unwrap_or(fields.intermediate_size);
-            layers.push(LayerConfig {
-                window: window(&fields).filter(|_| kind == LayerType::SlidingAttention),
-                rope: known.unwrap_or(ropes.len()),
-                mlp_width: width.get(),
-                routing,
-            });
-            ropes.extend(known.is_none().then_some(rope));
-        }
-
-        let max_length = ropes.iter().map(|rope| rope.max_length).max().unwrap_or(0);
+        let (mixers, ropes) = MixerConfig::of_layers(&fields, family, scaling)?;
+        let parts = mixers.into_iter().zip(FeedForwardConfig::of_layers(&fields, family)?);
+        let layers = parts.map(|(mixer, feed_forward)| LayerConfig { mixer, feed_forward }).collect();
+        let layer_embeddings = fields.hidden_size_per_layer_input.filter(|width| *width > 0);
+        let layer_embeddings = layer_embeddings
+            .zip(fields.vocab_size_per_layer_input)
+            .map(|(width, rows)| LayerEmbeddingsConfig { vocab_size: rows.get(), width: width as usize });
+        let (hidden_size, trained) = (fields.hidden_size.get(), fields.max_position_embeddings.get());
+        let max_length = ropes.iter().map(|rope| rope.max_length).max().unwrap_or(trained);
         Ok(Self {
             model_type: model_type.to_owned(),
             stored: precision(fields.dtype.as_deref()),
             vocab_size: fields.vocab_size.get(),
             context_length: max_length.min(u32::MAX as usize),
             hidden_size,
-            heads,
-            kv_heads,
-            head_dim,
-            attention_scale: query_scalar.powf(-0.5) as f32,
-            qk_norm: family.qk_norm,
-            qkv_bias: fields.attention_bias || family.qkv_bias,
-            output_bias: fields.attention_bias,
+            heads: fields.num_attention_heads.get(),
             mlp_bias: fields.mlp_bias,
             activation: activation(fields.hidden_activation.as_ref().unwrap_or(&fields.hidden_act))?,
             norms: family.norms,
             norm_eps: fields.rms_norm_eps,
-            embedding_scale: family.scaled_embeddings.then(|| (hidden_size as f64).sqrt()),
+            norms_add_one: family.norms_add_one,
+            embedding_scale: family
+                .scaled_embeddings
+                .then(|| (hidden_size as f64).sqrt())
+                .or(fields.embedding_multiplier),
+            residual_scale: fields.residual_multiplier,
+            logit_scale: fields.logits_scaling.map(f64::recip),
+            scaled_layers: family.scaled_layers,
+            layer_embeddings,
             tied_embeddings: fields.tie_word_embeddings,
             logit_cap: fields.final_logit_softcapping,
             ropes,
             layers,
+            spare_layers: fields.num_nextn_predict_layers.into(),
         })
     }
 
-    /// The weights in the embedding table and the output head.
+    /// With longrope, the length above which a sequence takes the long factors.
+    pub fn long_rope_after(&self) -> Option<usize> {
+        self.ropes.iter().find_map(Rope::long_after)
+    }
+
+    /// The weights in the embedding tables and the output head.
     pub fn vocabulary_parameters(&self) -> f64 {
+        let per_layer =
+            self.layer_embeddings.map_or(0.0, |table| table.vocab_size as f64 * table.width as f64);
         self.vocab_size as f64 * self.hidden_size as f64 * if self.tied_embeddings { 1.0 } else { 2.0 }
+            + per_layer * self.layers.len() as f64
     }
 
     /// The weights in the layers' matrices. Norms and biases are too few to count.
     pub fn layer_parameters(&self) -> f64 {
-        let attention = 2.0 * ((self.heads + self.kv_heads) * self.head_dim) as f64;
-        let mlp = |layer: &LayerConfig| (3 * layer.mlp_width * layer.routing.map_or(1, |r| r.experts)) as f64;
-        self.layers.iter().map(|layer| (attention + mlp(layer)) * self.hidden_size as f64).sum()
+        let hidden_size = self.hidden_size;
+        let of_layer = |layer: &LayerConfig| {
+            layer.mixer.parameters(hidden_size) + layer.feed_forward.parameters(hidden_size)
+        };
+        self.layers.iter().map(of_layer).sum()
     }
 }
 
@@ -209,7 +215,17 @@ fn precision(name: Option<&str>) -> Option<Precision> {
     Precision::from_str(name?, true).ok()
 }
 
-fn refuse_unimplemented(given: &Map<String, Value>) -> Result<()> {
+fn refuse_unimplemented(given: &Map<String, Value>, is_read: impl Fn(&str) -> bool) -> Result<()> {
+    for (name, harmless) in UNIMPLEMENTED.iter().filter(|(name, _)| !is_read(name)) {
+        if let Some(value) = given.get(*name).filter(|value| !value.is_null() && *value != harmless) {
+            bail!("`{name}: {value}` is not implemented");
+        }
+    }
+    Ok(())
+}
+
+/// Refuses quantized checkpoints, and those with another head than a language model's.
+fn refuse_other_kinds(given: &Map<String, Value>) -> Result<()> {
     let set = |name: &str| given.get(name).filter(|value| !value.is_null());
     if let Some(settings) =
         ["quantization_config", "quantization", "compression_config"].into_iter().find_map(set)
@@ -220,11 +236,6 @@ fn refuse_unimplemented(given: &Map<String, Value>) -> Result<()> {
             "the checkpoint is already quantized{method}; serve the original, with --quantize q8 or q4 if needed"
         );
     }
-    for (name, harmless) in &UNIMPLEMENTED {
-        if let Some(value) = set(name).filter(|value| *value != harmless) {
-            bail!("`{name}: {value}` is not implemented");
-        }
-    }
     let mut classes =
         set("architectures").and_then(Value::as_array).into_iter().flatten().flat_map(Value::as_str);
     let other_heads = ["Classification", "QuestionAnswering", "RewardModel"];
@@ -232,36 +243,4 @@ fn refuse_unimplemented(given: &Map<String, Value>) -> Result<()> {
         bail!("`{class}` does not generate text");
     }
     Ok(())
-}
-
-/// The window of the layers that have one.
-fn window(fields: &Fields) -> Option<usize> {
-    let on = fields.use_sliding_window.unwrap_or(true);
-    fields.sliding_window.filter(|size| on && *size > 0).map(|size| size as usize)
-}
-
-fn layer_types(fields: &Fields) -> Result<Vec<LayerType>> {
-    let count = fields.num_hidden_layers.get();
-    ensure!(count <= MAX_LAYERS, "`num_hidden_layers` is above {MAX_LAYERS}");
-    if let Some(listed) = &fields.layer_types {
-        ensure!(listed.len() == count, "`layer_types` lists {} layers of {count}", listed.len());
-        return Ok(listed.clone());
-    }
-    let slides = |index: usize| match fields.sliding_window_pattern {
-        Some(pattern) => !(index + 1).is_multiple_of(pattern.get()),
-        None => window(fields).is_some() && index >= fields.max_window_layers,
-    };
-    let kind = |index| if slides(index) { LayerType::SlidingAttention } else { LayerType::FullAttention };
-    Ok((0..count).map(kind).collect())
-}
-
-fn routing(fields: &Fields, layer: usize) -> Result<Option<Routing>> {
-    let (experts, chosen) = (usize::from(fields.num_experts), usize::from(fields.num_experts_per_tok));
-    let sparse = (layer + 1).is_multiple_of(fields.decoder_sparse_step.map_or(1, Size::get));
-    if experts == 0 || !sparse || fields.mlp_only_layers.contains(&layer) {
-        return Ok(None);
-    }
-    let in_range = (1..=experts).contains(&chosen);
-    ensure!(in_range, "`num_experts_per_tok` must be from 1 to {experts}, not {chosen}");
-    Ok(Some(Routing { experts, chosen, normalized: fields.norm_topk_prob.unwrap_or(true) }))
 }

@@ -10,10 +10,10 @@ use super::family::Family;
 use super::fields::{Fields, LayerType, Size, typed};
 use crate::options::{RopeType, ShardOptions};
 
-pub const ROPE_TYPES: &str = "default, linear, llama3, yarn, longrope";
+pub const ROPE_TYPES: &str = "default, linear, llama3, yarn, longrope, proportional";
 
-/// Settings of other architectures' ropes, which would be wrong to ignore.
-const UNIMPLEMENTED: [&str; 2] = ["mrope_section", "llama_4_scaling_beta"];
+/// Settings that only some families have, and that would be wrong to ignore in the others.
+const SPECIAL: [&str; 2] = ["mrope_section", "llama_4_scaling_beta"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
@@ -25,6 +25,10 @@ pub struct Rope {
     pub attention_factor: f32,
     /// The longest sequence that this rope is made for.
     pub max_length: usize,
+    /// Multiplies the scores of latent attention, to make up for yarn's stretch.
+    pub(super) latent_gain: f64,
+    /// Queries grow by this weight times the logarithm of how many such lengths a position has begun.
+    query_growth: Option<(f32, usize)>,
 }
 
 /// Scaling from the flags, which overrides the model's own.
@@ -50,19 +54,30 @@ struct Settings {
     beta_slow: Option<f64>,
     mscale: Option<f64>,
     mscale_all_dim: Option<f64>,
+    #[serde(default = "on")]
     truncate: Option<bool>,
     short_factor: Option<Vec<f64>>,
     long_factor: Option<Vec<f64>>,
+    llama_4_scaling_beta: Option<f32>,
+}
+
+/// The default of a switch that null turns off.
+fn on() -> Option<bool> {
+    Some(true)
 }
 
 impl Rope {
-    /// The frequencies for a server whose sequences are at most `longest` tokens. They cannot change
-    /// within a sequence, since cached keys are already rotated.
-    pub fn frequencies(&self, longest: usize) -> &[f32] {
-        match &self.long {
-            Some((threshold, long)) if longest > *threshold => long,
-            _ => &self.frequencies,
-        }
+    pub fn frequencies(&self, long: bool) -> &[f32] {
+        self.long.as_ref().filter(|_| long).map_or(&self.frequencies, |(_, frequencies)| frequencies)
+    }
+
+    pub(super) fn long_after(&self) -> Option<usize> {
+        self.long.as_ref().map(|(length, _)| *length)
+    }
+
+    /// What the queries at `position` are multiplied by.
+    pub fn query_scale(&self, position: usize) -> f32 {
+        self.query_growth.map_or(1.0, |(weight, length)| 1.0 + weight * ((position / length) as f32).ln_1p())
     }
 
     /// The rope of one type of layer.
@@ -75,41 +90,60 @@ impl Rope {
     ) -> Result<Self> {
         let local_theta = fields.rope_local_base_freq.filter(|_| layer == LayerType::SlidingAttention);
         let local = local_theta.is_some();
-        let mut settings = Settings::find(fields, layer, local)?;
+        let mut settings = Settings::find(fields, family, layer, local)?;
+        let named = settings.rope_type.take().or(settings.legacy_type.take()).unwrap_or("default".into());
+        // It pairs up the whole head, and leaves the slower pairs still.
+        let proportional = named == "proportional";
         let theta = positive("rope_theta", settings.rope_theta.or(local_theta).or(Some(fields.rope_theta)))?;
         let share = settings.partial_rotary_factor.or(fields.partial_rotary_factor).unwrap_or(1.0);
-        let (known, name) = (share == 1.0 || family.partial_rotary, family.model_type);
+        let (known, name) = (share == 1.0 || proportional || family.partial_rotary, family.model_type);
         ensure!(known, "`partial_rotary_factor` is not implemented for `{name}`");
-        let width = (head_dim as f64 * share) as usize;
+        let turning = (head_dim as f64 * share) as usize;
+        let width = if proportional { head_dim } else { turning };
         let pairs = (2..=head_dim).contains(&width) && width.is_multiple_of(2);
         ensure!(pairs, "cannot rotate {width} of a head's {head_dim} values in pairs");
 
         let trained = fields.max_position_embeddings.get();
         let original = fields.original_max_position_embeddings.or(settings.original_max_position_embeddings);
         let original = original.map_or(trained, Size::get);
-        let named = settings.rope_type.take().or(settings.legacy_type.take()).unwrap_or("default".into());
+        let query_growth = settings.llama_4_scaling_beta.map(|weight| (weight, original));
         let alias = family.rope_aliases.iter().find(|(old, _)| *old == named);
         let mut kind = alias.map_or(named.as_str(), |(_, meaning)| meaning);
         let mut max_length = trained;
         if let Some(RopeScaling { kind: forced, factor }) = scaling {
             max_length = (original as f64 * factor) as usize;
             if !local {
-                (kind, settings) = (forced, Settings { factor: Some(factor), ..Settings::default() });
+                (kind, settings) =
+                    (forced, Settings { factor: Some(factor), truncate: on(), ..Settings::default() });
             }
         }
 
         // In single precision, as transformers computes them: far positions magnify the last bit.
-        let plain: Vec<f32> =
-            (0..width).step_by(2).map(|i| 1.0 / (theta as f32).powf(i as f32 / width as f32)).collect();
+        let frequency = |i: usize| 1.0 / (theta as f32).powf(i as f32 / width as f32);
+        let plain =
+            (0..width).step_by(2).map(|i| if i + 2 <= turning { frequency(i) } else { 0.0 }).collect();
         let factor = || positive("factor", settings.factor.or(Some(trained as f64 / original as f64)));
-        let mut rope = Self { frequencies: plain, long: None, attention_factor: 1.0, max_length };
+        let mut rope = Self {
+            frequencies: plain,
+            long: None,
+            attention_factor: 1.0,
+            max_length,
+            latent_gain: 1.0,
+            query_growth,
+        };
         match kind {
             "default" => {}
+            "proportional" => {
+                rope.interpolate(positive("factor", settings.factor.or(Some(1.0)))?, |_, _| 1.0)
+            }
             "linear" => rope.interpolate(positive("factor", settings.factor)?, |_, _| 1.0),
             "llama3" => rope.llama3(&settings, original)?,
             "yarn" => rope.yarn(&settings, factor()?, original, theta),
             "longrope" => rope.longrope(&settings, factor()?, original)?,
             other => bail!("rope type `{other}` is not implemented"),
+        }
+        if let Some(weight) = settings.mscale_all_dim.filter(|_| kind != "default") {
+            rope.latent_gain = stretch_gain(factor()?, weight).powi(2);
         }
         Ok(rope)
     }
@@ -139,19 +173,20 @@ impl Rope {
         let index_of = |turns: f64| width * (original as f64 / (turns * TAU)).ln() / (2.0 * theta.ln());
         let mut low = index_of(set(settings.beta_fast).unwrap_or(32.0));
         let mut high = index_of(set(settings.beta_slow).unwrap_or(1.0));
-        if settings.truncate.unwrap_or(true) {
+        if settings.truncate == Some(true) {
             (low, high) = (low.floor(), high.ceil());
         }
         let (low, high) = (low.max(0.0), high.min(width - 1.0));
         let span = if low == high { 0.001 } else { high - low };
         self.interpolate(factor, |index, _| (index - low) / span);
 
-        let gain = |weight: f64| 0.1 * weight * factor.max(1.0).ln() + 1.0;
+        let gain = |weight: f64| stretch_gain(factor, weight);
         let inferred = match (set(settings.mscale), set(settings.mscale_all_dim)) {
             (Some(own), Some(all)) => gain(own) / gain(all),
             _ => gain(1.0),
         };
         self.attention_factor = settings.attention_factor.unwrap_or(inferred) as f32;
+
         // Model cards tell users to add yarn and leave `max_position_embeddings` as it is.
         self.max_length = self.max_length.max((original as f64 * factor) as usize);
     }
@@ -176,11 +211,8 @@ impl Rope {
 
 impl Settings {
     /// Older configs have `rope_scaling`; newer ones `rope_parameters`, perhaps one for each type of layer.
-    fn find(fields: &Fields, layer: LayerType, local: bool) -> Result<Self> {
-        let key = match layer {
-            LayerType::FullAttention => "full_attention",
-            LayerType::SlidingAttention => "sliding_attention",
-        };
+    fn find(fields: &Fields, family: &Family, layer: LayerType, local: bool) -> Result<Self> {
+        let key = if layer == LayerType::SlidingAttention { "sliding_attention" } else { "full_attention" };
         let of_layer = |given: &Option<Map<String, Value>>| {
             let given = given.as_ref()?;
             if given.contains_key("full_attention") || given.contains_key("sliding_attention") {
@@ -194,8 +226,8 @@ impl Settings {
             found.retain(|name, _| name == "rope_theta" || name == "partial_rotary_factor");
             found.extend(scaling);
         }
-        if let Some(name) = UNIMPLEMENTED.iter().find(|name| found.get(**name).is_some_and(|v| !v.is_null()))
-        {
+        let mut foreign = SPECIAL.iter().filter(|name| !family.rope_settings.contains(name));
+        if let Some(name) = foreign.find(|name| found.get(**name).is_some_and(|v| !v.is_null())) {
             bail!("rope's `{name}` is not implemented");
         }
         typed(found).context("in rope's settings")
@@ -217,6 +249,11 @@ impl RopeScaling {
         ensure!((1.0..=1024.0).contains(&factor), "--rope-factor must be from 1 to 1024, not {factor}");
         Ok(Some(Self { kind, factor }))
     }
+}
+
+/// yarn's correction for the flatter attention of a context stretched by `factor`.
+fn stretch_gain(factor: f64, weight: f64) -> f64 {
+    0.1 * weight * factor.max(1.0).ln() + 1.0
 }
 
 fn positive(name: &str, value: Option<f64>) -> Result<f64> {

@@ -20,8 +20,13 @@ pub fn parse(json: Value) -> Config {
     Config::parse(&json, None).unwrap()
 }
 
+fn attention(layer: &LayerConfig) -> AttentionConfig {
+    let MixerConfig::Attention(attention) = layer.mixer else { panic!("{layer:?} has no attention") };
+    attention
+}
+
 fn windows(json: Value) -> Vec<Option<usize>> {
-    parse(json).layers.iter().map(|layer| layer.window).collect()
+    parse(json).layers.iter().map(|layer| attention(layer).window).collect()
 }
 
 #[test]
@@ -40,6 +45,8 @@ fn a_window_counts_only_where_it_is_switched_on() {
     assert_eq!(with("qwen3_moe", json!({"use_sliding_window": true, "max_window_layers": 2})), [on; 3]);
     assert_eq!(with("gemma3_text", json!({"sliding_window_pattern": 2})), [on, off, on]);
     let listed = json!({"layer_types": ["full_attention", "sliding_attention", "full_attention"]});
+    assert_eq!(with("smollm3", listed.clone()), [off, on, off]);
+    assert_eq!(with("smollm3", json!({"no_rope_layer_interval": 2})), [off; 3]);
     assert_eq!(with("gemma3_text", listed), [off, on, off]);
     assert_eq!(windows(json!({"model_type": "mistral", "num_hidden_layers": 1})), [Some(4096)]);
 }
@@ -67,10 +74,30 @@ fn older_and_newer_layouts_mean_the_same() {
 #[test]
 fn omitted_fields_take_the_familys_defaults() {
     let gemma = parse(json!({"model_type": "gemma3", "text_config": {"hidden_size": 2560}}));
-    assert_eq!((gemma.heads, gemma.kv_heads, gemma.head_dim, gemma.vocab_size), (8, 4, 256, 262_208));
+    let AttentionConfig { heads, kv_heads, head_dim, .. } = attention(&gemma.layers[0]);
+    assert_eq!((heads, kv_heads, head_dim, gemma.vocab_size), (8, 4, 256, 262_208));
     assert!(gemma.tied_embeddings);
     let llava = parse(json!({"model_type": "llava_next", "text_config": {"model_type": "mistral"}}));
-    assert_eq!((llava.kv_heads, llava.layers[0].mlp_width, llava.tied_embeddings), (8, 14_336, false));
+    let (kv_heads, width) = (attention(&llava.layers[0]).kv_heads, llava.layers[0].feed_forward.mlp_width);
+    assert_eq!((kv_heads, width, llava.tied_embeddings), (8, Some(14_336), false));
+    for family in FAMILIES {
+        parse(json!({"model_type": family.model_type}));
+    }
+}
+
+#[test]
+fn null_and_infinity_mean_what_they_do_in_python() {
+    let deepseek = |value: Value| {
+        parse(json!({"model_type": "deepseek_v3", "norm_topk_prob": value, "rope_interleave": value}))
+    };
+    assert_eq!(deepseek(Value::Null), deepseek(false.into()));
+    let granite = |limit: &str| {
+        let text = format!(r#"{{"model_type": "granitemoehybrid", "time_step_limit": {limit}, "x": []}}"#);
+        parse(tengen_model::parse_json(&text).unwrap())
+    };
+    assert_eq!(granite("[0.0, Infinity]"), granite("null"));
+    assert_eq!(granite(r#"[0.0, {"__float__": "Infinity"}]"#), granite("null"));
+    assert_ne!(granite("[0.0, 0.1]"), granite("null"));
 }
 
 #[test]
@@ -82,12 +109,13 @@ fn another_familys_fields_are_passed_over() {
 }
 
 #[test]
-fn longrope_takes_its_factors_from_the_longest_sequence() {
+fn longrope_has_two_sets_of_factors() {
     let phi = parse(json!({
         "model_type": "phi3", "hidden_size": 64, "max_position_embeddings": 131_072,
         "rope_scaling": {"type": "su", "short_factor": [2], "long_factor": [8]},
     }));
-    assert_eq!((phi.ropes[0].frequencies(4096), phi.ropes[0].frequencies(4097)), (&[0.5][..], &[0.125][..]));
+    assert_eq!(phi.long_rope_after(), Some(4096));
+    assert_eq!((phi.ropes[0].frequencies(false), phi.ropes[0].frequencies(true)), (&[0.5][..], &[0.125][..]));
 }
 
 #[test]
@@ -127,6 +155,19 @@ fn what_is_not_implemented_is_refused_with_what_is() {
         ("gemma3", "text_config", json!({"use_bidirectional_attention": true}), "`use_bidirectional"),
         ("phi3", "rope_scaling", json!({"type": "longrope", "short_factor": [1]}), "must list 48"),
         ("mixtral", "num_experts_per_tok", json!(9), "from 1 to 8"),
+        ("lfm2", "layer_types", json!(["mamba"]), "`linear_attention` layers"),
+        ("smollm3", "no_rope_layers", json!([1]), "lists 1 layers of 36"),
+        ("granite", "logits_scaling", json!(0), "must not be 0"),
+        ("granitemoehybrid", "mamba_n_heads", json!(100), "does not divide"),
+        ("granitemoehybrid", "mamba_d_conv", json!(1 << 30), "at most 4096"),
+        ("qwen3_next", "linear_num_key_heads", json!(5), "not a multiple"),
+        ("gemma4_text", "num_kv_shared_layers", json!(27), "no earlier layer"),
+        ("gemma4_text", "use_bidirectional_attention", json!("all"), "`use_bidirectional"),
+        ("gemma4_text", "per_layer_config", json!({"05": {"sliding_window": 4}}), "`sliding_window`"),
+        ("gemma4_text", "enable_moe_block", json!(true), "`num_experts_per_tok`"),
+        ("deepseek_v3", "n_group", json!(7), "does not divide 256"),
+        ("deepseek_v3", "num_experts_per_tok", json!(129), "from 1 to 128"),
+        ("glm4_moe_lite", "mlp_layer_types", json!(["dense"]), "lists 1 layers of 47"),
     ] {
         let json = json!({"model_type": model_type, field: value});
         let error = Config::parse(&json, None).unwrap_err().to_string();

@@ -6,14 +6,17 @@
 pub mod host;
 pub mod paged;
 pub mod portable;
+mod states;
 pub mod tuned;
 
 use std::sync::OnceLock;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-pub use tengen_kernels::{Activation, Quantization, Rows, Sequence};
+pub use tengen_kernels::{Activation, Quantization, Rows, Rule, ScanShape, Sequence, Span};
 use tengen_proto::BlockId;
+
+pub use self::states::{Convolution, Scan, StateShape, States};
 
 /// What a back end can do, so that nothing else has to know which one it is.
 pub struct Capabilities {
@@ -50,8 +53,19 @@ pub trait Ops {
 
     fn kv_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>>;
 
+    fn states(&self, shape: StateShape, count: usize) -> Result<Box<dyn States>>;
+
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
         Ok((x + y)?)
+    }
+
+    /// `x + y * scale`.
+    fn add_scaled(&self, x: &Tensor, y: &Tensor, scale: f32) -> Result<Tensor> {
+        Ok((x + (y * f64::from(scale))?)?)
+    }
+
+    fn multiply(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
+        Ok((x * y)?)
     }
 
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor>;
@@ -62,6 +76,13 @@ pub trait Ops {
 
     /// `activation(gate) * up`, from rows of `gate | up`.
     fn gated(&self, x: &Tensor, activation: Activation) -> Result<Tensor>;
+
+    /// `gate * sigmoid(slope * gate) * (up + 1)`, from rows of `gate | up` that are first held to `limit`.
+    fn gated_clamped(&self, x: &Tensor, slope: f32, limit: f32) -> Result<Tensor>;
+
+    /// A row for each `each` of `terms`, which is their sum in order. A term is a weight, and the index of
+    /// a row among those of all `parts`.
+    fn weighted_sums(&self, parts: &[Tensor], terms: &[(f32, u32)], each: usize) -> Result<Tensor>;
 
     /// Lets every token attend to every other, from rows of `query | key | value`.
     fn attend_dense(&self, qkv: &Tensor, heads: usize, scale: f32) -> Result<Tensor>;
@@ -76,6 +97,11 @@ pub trait Ops {
 }
 
 impl dyn Ops + '_ {
+    /// Norms each stretch of a row that is as wide as `weight`.
+    pub fn rms_norm_heads(&self, x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
+        Ok(self.rms_norm(&x.reshape(((), weight.elem_count()))?, weight, eps)?.reshape(x.shape())?)
+    }
+
     /// The results of `task` for each index below `count`, computed in parallel.
     pub fn map<T: Send + Sync>(&self, count: usize, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
         let results: Vec<_> = (0..count).map(|_| OnceLock::new()).collect();
@@ -95,15 +121,25 @@ pub trait Linear {
     fn lookup(&self, rows: &[Option<u32>]) -> Result<Tensor>;
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvShape {
     pub layers: usize,
     pub blocks: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+    pub kind: KvKind,
 }
 
-/// The paged keys and values of all layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KvKind {
+    Plain,
+    /// The keys of its one head serve as its values, and rows have none of their own.
+    Latent,
+    /// Its scores are large, and magnify rounding. A back end should hold it as precisely as it can.
+    Sharp,
+}
+
+/// The paged keys and values of layers that have one shape.
 pub trait KvCache {
     fn copy_block(&mut self, source: BlockId, target: BlockId) -> Result<()>;
 
@@ -122,8 +158,12 @@ pub struct Attention<'a> {
     pub scale: f32,
     /// How many positions a token sees, its own included.
     pub window: Option<usize>,
-    pub rotary: &'a Rotary,
+    pub rotary: Option<&'a Rotary>,
     pub qk_norm: Option<&'a QkNorm>,
+    /// For each head, a score that takes its share of the softmax and has no value.
+    pub sinks: Option<&'a Tensor>,
+    /// Rows hold only queries, since another layer has stored the keys and values.
+    pub queries_only: bool,
 }
 
 /// The rotation of each token of a step: `[tokens, rotated width / 2]`.

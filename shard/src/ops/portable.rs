@@ -9,9 +9,10 @@ use candle_nn::{ops, rotary_emb};
 use tengen_proto::BlockId;
 
 use super::paged::{PagedStep, Pages};
+use super::states::portable::PortableStates;
 use super::{
-    Activation, Attention, Bias, CHEAP_TOKENS_ON_CPU, Capabilities, KvCache, KvShape, Linear, Ops, Pass,
-    Quantization, Rotary, Rows, Sequence,
+    Activation, Attention, Bias, CHEAP_TOKENS_ON_CPU, Capabilities, KvCache, KvKind, KvShape, Linear, Ops,
+    Pass, QkNorm, Quantization, Rotary, Rows, Sequence, StateShape, States,
 };
 use crate::elements;
 
@@ -61,6 +62,10 @@ impl Ops for Portable {
         Ok(Box::new(Pages::new(shape, self.dtype, &self.device)?))
     }
 
+    fn states(&self, shape: StateShape, count: usize) -> Result<Box<dyn States>> {
+        Ok(Box::new(PortableStates::new(shape, count, activate)))
+    }
+
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
         Ok(ops::rms_norm(&x.contiguous()?, weight, eps)?)
     }
@@ -70,19 +75,29 @@ impl Ops for Portable {
     }
 
     fn activate(&self, x: &Tensor, activation: Activation) -> Result<Tensor> {
-        Ok(match activation {
-            Activation::Silu => x.silu()?,
-            Activation::Gelu => x.gelu_erf()?,
-            Activation::GeluTanh => x.gelu()?,
-            Activation::QuickGelu => (x * ops::sigmoid(&(x * 1.702)?)?)?,
-            Activation::Relu => x.relu()?,
-        })
+        activate(x, activation)
     }
 
     fn gated(&self, x: &Tensor, activation: Activation) -> Result<Tensor> {
         let width = x.dim(D::Minus1)? / 2;
         let gate = self.activate(&x.narrow(D::Minus1, 0, width)?, activation)?;
         Ok((gate * x.narrow(D::Minus1, width, width)?)?)
+    }
+
+    fn gated_clamped(&self, x: &Tensor, slope: f32, limit: f32) -> Result<Tensor> {
+        let width = x.dim(D::Minus1)? / 2;
+        let gate = x.narrow(D::Minus1, 0, width)?.minimum(limit)?;
+        let up = x.narrow(D::Minus1, width, width)?.clamp(-limit, limit)?;
+        Ok(((&gate * ops::sigmoid(&(&gate * f64::from(slope))?)?)? * (up + 1.0)?)?)
+    }
+
+    fn weighted_sums(&self, parts: &[Tensor], terms: &[(f32, u32)], each: usize) -> Result<Tensor> {
+        let (weights, rows): (Vec<_>, Vec<_>) = terms.iter().copied().unzip();
+        let rows = Tensor::cat(parts, 0)?.index_select(&Tensor::new(rows, &self.device)?, 0)?;
+        let weighted = rows.broadcast_mul(&self.tensor(weights, &[terms.len(), 1])?)?;
+        let weighted = weighted.reshape((terms.len() / each, each, ()))?;
+        let nth = |term: usize| weighted.narrow(1, term, 1)?.squeeze(1);
+        Ok((1..each).try_fold(nth(0)?, |sum, term| sum + nth(term)?)?)
     }
 
     fn attend_dense(&self, qkv: &Tensor, heads: usize, scale: f32) -> Result<Tensor> {
@@ -107,6 +122,16 @@ impl Ops for Portable {
             work();
         });
     }
+}
+
+fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
+    Ok(match activation {
+        Activation::Silu => x.silu()?,
+        Activation::Gelu => x.gelu_erf()?,
+        Activation::GeluTanh => x.gelu()?,
+        Activation::QuickGelu => (x * ops::sigmoid(&(x * 1.702)?)?)?,
+        Activation::Relu => x.relu()?,
+    })
 }
 
 struct Dense {
@@ -144,17 +169,21 @@ impl KvCache for Pages {
 impl Pass for PagedStep<'_> {
     fn attend(&mut self, layer: usize, qkv: &Tensor, attention: &Attention) -> Result<Tensor> {
         let (tokens, heads) = (qkv.dims2()?.0, attention.heads);
-        let KvShape { kv_heads, head_dim, .. } = self.pages.shape;
-        let qkv = qkv.reshape((tokens, heads + 2 * kv_heads, head_dim))?;
+        let KvShape { kv_heads, head_dim, kind, .. } = self.pages.shape;
+        let qkv = qkv.reshape((tokens, (), head_dim))?;
         let part = |first, count| qkv.narrow(1, first, count)?.contiguous();
-        let (mut queries, mut keys) = (part(0, heads)?, part(heads, kv_heads)?);
-        if let Some(norm) = attention.qk_norm {
-            queries = ops::rms_norm(&queries, &norm.query, norm.eps)?;
-            keys = ops::rms_norm(&keys, &norm.key, norm.eps)?;
+        let prepare = |x: Tensor, weight: fn(&QkNorm) -> &Tensor| -> Result<Tensor> {
+            let normed = attention.qk_norm.map(|norm| ops::rms_norm(&x, weight(norm), norm.eps));
+            let x = normed.transpose()?.unwrap_or(x);
+            Ok(attention.rotary.map(|rotary| rotate(&x, rotary)).transpose()?.unwrap_or(x))
+        };
+        if !attention.queries_only {
+            let values = (kind != KvKind::Latent).then(|| part(heads + kv_heads, kv_heads)).transpose()?;
+            self.write(layer, &prepare(part(heads, kv_heads)?, |norm| &norm.key)?, values.as_ref())?;
         }
-        self.write(layer, &rotate(&keys, attention.rotary)?, &part(heads + kv_heads, kv_heads)?)?;
-        let queries = rotate(&queries, attention.rotary)?;
-        let mixed = self.attend_stored(layer, &queries, attention.scale, attention.window)?;
+        let queries = prepare(part(0, heads)?, |norm| &norm.query)?;
+        let mixed =
+            self.attend_stored(layer, &queries, attention.scale, attention.window, attention.sinks)?;
         Ok(mixed.reshape((tokens, heads * head_dim))?)
     }
 }

@@ -7,10 +7,11 @@ use candle_core::{D, DType, Device, Tensor};
 use tengen_kernels::{self as kernels, Isa, Kernels, PackedMatrix};
 use tengen_proto::BlockId;
 
-use super::host::read;
+use super::host::{read, read_all};
+use super::states::tuned::TunedStates;
 use super::{
-    Activation, Attention, Bias, CHEAP_TOKENS_ON_CPU, Capabilities, KvCache, KvShape, Linear, Ops, Pass,
-    Quantization, Rows, Sequence,
+    Activation, Attention, Bias, CHEAP_TOKENS_ON_CPU, Capabilities, KvCache, KvKind, KvShape, Linear, Ops,
+    Pass, Quantization, Rows, Sequence, StateShape, States,
 };
 
 pub struct Tuned(Rc<Kernels>);
@@ -27,6 +28,11 @@ fn shaped(values: Vec<f32>, input: &Tensor, width: usize) -> Result<Tensor> {
     shape.pop();
     shape.push(width);
     Ok(Tensor::from_vec(values, shape, &Device::Cpu)?)
+}
+
+fn pairwise(x: &Tensor, y: &Tensor, combine: impl Fn(f32, f32) -> f32) -> Result<Tensor> {
+    let values = read([x, y], |[x, y]| x.iter().zip(y).map(|(x, y)| combine(*x, *y)).collect())?;
+    shaped(values, x, x.dim(D::Minus1)?)
 }
 
 impl Ops for Tuned {
@@ -55,13 +61,29 @@ impl Ops for Tuned {
     }
 
     fn kv_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>> {
-        let layer = |_| kernels::KvCache::new(shape.blocks, shape.kv_heads, shape.head_dim);
+        let layer = |_| match shape.kind {
+            KvKind::Plain => kernels::KvCache::new(shape.blocks, shape.kv_heads, shape.head_dim),
+            KvKind::Latent => kernels::KvCache::latent(shape.blocks, shape.head_dim),
+            KvKind::Sharp => kernels::KvCache::scaled(shape.blocks, shape.kv_heads, shape.head_dim),
+        };
         let layers = (0..shape.layers).map(layer).collect::<Result<_, _>>()?;
         Ok(Box::new(Cache { kernels: self.0.clone(), layers, head_dim: shape.head_dim }))
     }
 
+    fn states(&self, shape: StateShape, count: usize) -> Result<Box<dyn States>> {
+        Ok(Box::new(TunedStates::new(self.0.clone(), shape, count)?))
+    }
+
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
-        shaped(read([x, y], |[x, y]| x.iter().zip(y).map(|(x, y)| x + y).collect())?, x, x.dim(D::Minus1)?)
+        pairwise(x, y, |x, y| x + y)
+    }
+
+    fn add_scaled(&self, x: &Tensor, y: &Tensor, scale: f32) -> Result<Tensor> {
+        pairwise(x, y, |x, y| x + y * scale)
+    }
+
+    fn multiply(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
+        pairwise(x, y, |x, y| x * y)
     }
 
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
@@ -80,6 +102,21 @@ impl Ops for Tuned {
     fn gated(&self, x: &Tensor, activation: Activation) -> Result<Tensor> {
         let width = x.dim(D::Minus1)? / 2;
         shaped(read([x], |[x]| self.0.gated(x, width, activation))?, x, width)
+    }
+
+    fn gated_clamped(&self, x: &Tensor, slope: f32, limit: f32) -> Result<Tensor> {
+        let width = x.dim(D::Minus1)? / 2;
+        shaped(read([x], |[x]| self.0.gated_clamped(x, width, slope, limit))?, x, width)
+    }
+
+    fn weighted_sums(&self, parts: &[Tensor], terms: &[(f32, u32)], each: usize) -> Result<Tensor> {
+        let width = parts[0].dim(1)?;
+        let sums = read_all(&Vec::from_iter(parts), |parts| {
+            let rows: Vec<_> = parts.iter().flat_map(|part| part.chunks_exact(width)).collect();
+            let terms: Vec<_> = terms.iter().map(|&(weight, row)| (rows[row as usize], weight)).collect();
+            self.0.weighted_sums(&terms, each, width)
+        })?;
+        Ok(Tensor::from_vec(sums, ((), width), &Device::Cpu)?)
     }
 
     fn attend_dense(&self, qkv: &Tensor, heads: usize, scale: f32) -> Result<Tensor> {
@@ -140,21 +177,21 @@ struct Step<'a> {
 
 impl Pass for Step<'_> {
     fn attend(&mut self, layer: usize, qkv: &Tensor, attention: &Attention) -> Result<Tensor> {
-        let &Attention { heads, scale, window, rotary, qk_norm } = attention;
+        let &Attention { heads, scale, window, rotary, qk_norm, sinks, queries_only } = attention;
         let Cache { kernels, layers, head_dim } = self.cache;
-        let mut attend = |qk_norm: Option<kernels::QkNorm>| {
-            read([qkv, &rotary.cos, &rotary.sin], |[qkv, cos, sin]| {
-                let rotary = kernels::Rotary { cos, sin };
-                let attention = kernels::Attention { heads, scale, window, rotary, qk_norm };
-                kernels.attend(qkv, &mut layers[layer], self.sequences, &attention)
-            })
-        };
-        let mixed = match qk_norm {
-            None => attend(None)?,
-            Some(norm) => read([&norm.query, &norm.key], |[query, key]| {
-                attend(Some(kernels::QkNorm { query, key, eps: norm.eps }))
-            })??,
-        };
+        let (angles, norms) =
+            (rotary.map(|r| (&r.cos, &r.sin)).unzip(), qk_norm.map(|n| (&n.query, &n.key)).unzip());
+        let tensors = [Some(qkv), angles.0, angles.1, norms.0, norms.1, sinks];
+        let mixed = read_all(&Vec::from_iter(tensors.into_iter().flatten()), |slices| {
+            let mut slices = slices.iter().copied();
+            let [qkv, cos, sin, query, key, sink_scores] =
+                tensors.map(|tensor| tensor.and_then(|_| slices.next()).unwrap_or_default());
+            let qk_norm = qk_norm.map(|norm| kernels::QkNorm { query, key, eps: norm.eps });
+            let attention =
+                kernels::Attention { heads, scale, window, rotary: kernels::Rotary { cos, sin }, qk_norm };
+            let variant = kernels::Variant { sinks: sinks.map(|_| sink_scores), queries_only };
+            kernels.attend_variant(qkv, &mut layers[layer], self.sequences, &attention, variant)
+        })?;
         shaped(mixed, qkv, heads * *head_dim)
     }
 }

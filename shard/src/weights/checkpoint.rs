@@ -73,9 +73,18 @@ impl Checkpoint {
         self.tensors.contains_key(name)
     }
 
-    /// The names of the tensors that nothing has asked for so far, in no order.
+    /// The names of the tensors with values that nothing has asked for so far, in no order.
     pub fn unused(&self) -> impl Iterator<Item = &str> {
-        self.tensors.iter().filter(|(_, stored)| !stored.used.get()).map(|(name, _)| name.as_str())
+        self.tensors
+            .iter()
+            .filter(|(_, stored)| !stored.used.get() && !stored.shape.contains(&0))
+            .map(|(name, _)| name.as_str())
+    }
+
+    /// Keeps the tensors whose names begin with `prefix` from counting as unused.
+    pub fn pass_over(&self, prefix: &str) {
+        let named = self.tensors.iter().filter(|(name, _)| name.starts_with(prefix));
+        named.for_each(|(_, stored)| stored.used.set(true));
     }
 
     pub fn parameters(&self) -> u64 {

@@ -36,6 +36,11 @@ impl Slice<'_> {
         Self { offset: self.offset + self.bytes(range.start) as u64, columns: range.len(), ..self }
     }
 
+    /// The even rows, and the odd ones.
+    pub fn alternate_rows(self) -> [Self; 2] {
+        [0, 1].map(|first| Self { stride: 2 * self.stride, ..self.rows(first..first + self.rows / 2) })
+    }
+
     pub fn values(self) -> Result<Vec<f32>> {
         Ok(elements::values(&self.view(&self.map()?)).collect())
     }
@@ -80,7 +85,12 @@ pub struct Loader<'a> {
     pub quantization: Quantization,
 }
 
-impl Loader<'_> {
+impl<'a> Loader<'a> {
+    /// For small matrices on which much depends.
+    pub fn unquantized(&self) -> Self {
+        Self { quantization: Quantization::None, ..*self }
+    }
+
     pub fn contains(&self, name: &str) -> bool {
         self.checkpoint.contains(name)
     }
@@ -97,8 +107,7 @@ impl Loader<'_> {
     /// A whole layer, never quantized, with its bias if it has one.
     pub fn linear(&self, layer: &str, outputs: usize, inputs: usize) -> Result<Box<dyn Linear>> {
         let biased = self.contains(&format!("{layer}.bias"));
-        let plain = Loader { quantization: Quantization::None, ..*self };
-        plain.row_parallel(layer, outputs, (inputs, 0..inputs), biased)
+        self.unquantized().row_parallel(layer, outputs, (inputs, 0..inputs), biased)
     }
 
     /// A layer of which this rank computes some outputs: those of `parts`, stacked.
@@ -110,6 +119,21 @@ impl Loader<'_> {
         let biases = parts.iter().map(|part| slice(part, "bias", 1)?.values());
         let bias = if biased { Some(biases.collect::<Result<Vec<_>>>()?.concat()) } else { None };
         self.pack(&weights, bias)
+    }
+
+    /// The rows that `pick` takes from a stored layer, stacked.
+    pub fn picked(
+        &self,
+        layer: &str,
+        (outputs, inputs): (usize, usize),
+        biased: bool,
+        pick: impl Fn(Slice<'a>) -> Vec<Slice<'a>>,
+    ) -> Result<Box<dyn Linear>> {
+        let picked = |suffix, columns| {
+            self.checkpoint.matrix(&format!("{layer}.{suffix}"), outputs, columns).map(&pick)
+        };
+        let bias = || picked("bias", 1)?.into_iter().map(Slice::values).collect::<Result<Vec<_>>>();
+        self.pack(&picked("weight", inputs)?, biased.then(bias).transpose()?.map(|parts| parts.concat()))
     }
 
     /// A layer of which this rank reads some inputs. The ranks' results are summed, so only one adds the bias.
@@ -128,15 +152,36 @@ impl Loader<'_> {
     /// Stacks slices of equal width into one layer.
     pub fn pack(&self, parts: &[Slice], bias: Bias) -> Result<Box<dyn Linear>> {
         let maps = parts.iter().map(|part| part.map()).collect::<Result<Vec<_>>>()?;
-        let mut views: Vec<_> = parts.iter().zip(&maps).map(|(part, map)| part.view(map)).collect();
-        let Some(element) = self.element.filter(|wanted| parts.iter().any(|part| part.element != *wanted))
+        self.pack_views(parts.iter().zip(&maps).map(|(part, map)| part.view(map)).collect(), bias)
+    }
+
+    /// A layer that is stored as `[inputs, outputs]`. Its outputs are those of `interleaved` layers, taking
+    /// turns, and these are stacked.
+    pub fn pack_transposed(&self, slice: Slice, interleaved: usize, bias: Bias) -> Result<Box<dyn Linear>> {
+        let bytes = elements::transposed(&slice.view(&slice.map()?));
+        let (element, rows, columns) = (slice.element, slice.columns / interleaved, slice.rows);
+        let view = |first: usize| Rows {
+            bytes: &bytes[slice.bytes(first * columns)..],
+            element,
+            rows,
+            columns,
+            stride: interleaved * columns,
+        };
+        self.pack_views((0..interleaved).map(view).collect(), bias)
+    }
+
+    fn pack_views(&self, views: Vec<Rows>, bias: Bias) -> Result<Box<dyn Linear>> {
+        let Some(element) = self.element.filter(|wanted| views.iter().any(|part| part.element != *wanted))
         else {
             return self.ops.linear(&views, bias, self.quantization);
         };
         let converted: Vec<_> = views.iter().map(|view| elements::convert(view, element)).collect();
-        for (view, bytes) in views.iter_mut().zip(&converted) {
-            *view = Rows { bytes, element, stride: view.columns, ..*view };
-        }
-        self.ops.linear(&views, bias, self.quantization)
+        let views = views.iter().zip(&converted).map(|(view, bytes)| Rows {
+            bytes,
+            element,
+            stride: view.columns,
+            ..*view
+        });
+        self.ops.linear(&Vec::from_iter(views), bias, self.quantization)
     }
 }

@@ -1,17 +1,18 @@
 //! Runs one `Forward`: the pass, then the scores and samples that its rows ask for.
 
+use std::borrow::Cow;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
 use tengen_proto::step_request::Work;
-use tengen_proto::{BlockId, Forward, Mask, Row, RowOutput, Sample, Sampled, SlotId, StepRequest, Token};
+use tengen_proto::{Forward, Mask, Row, RowOutput, Sample, Sampled, SlotId, StepRequest, Token};
 
 use super::validate::blocks_of;
-use super::{Fault, Next, Samplers, Session, TEXT_ONLY, Worker, malformed};
-use crate::model::Batch;
-use crate::ops::{Sequence, host};
+use super::{Fault, Next, Samplers, Session, TEXT_ONLY, Worker, malformed, states};
+use crate::model::{Batch, Run};
+use crate::ops::host;
 use crate::sampling::Sampler;
 use crate::split::Split;
 
@@ -35,18 +36,23 @@ impl Worker {
         let (started, rows) = (Instant::now(), forward.rows.as_slice());
         let admitted =
             session.limits.check(forward, |slot| session.samplers.contains_key(&slot)).map_err(malformed)?;
-        let batch = self.batch(rows, session.limits.longest).map_err(malformed)?;
+        states::check(session.caches.states.as_ref(), forward).map_err(malformed)?;
+        let window_tables: Vec<_> = rows.iter().map(|row| session.limits.window_table(row)).collect();
+        let batch = self.batch(rows, &window_tables, session.limits.longest).map_err(malformed)?;
 
         session.samplers.extend(admitted.into_iter().map(|(slot, sampler)| (slot, Mutex::new(sampler))));
-        for copy in &forward.copies {
-            session.cache.copy_block(BlockId(copy.source), BlockId(copy.target))?;
+        session.caches.copy_blocks(false, &forward.copies)?;
+        let apart = session.limits.window.is_some();
+        session.caches.copy_blocks(true, if apart { &forward.window_copies } else { &forward.copies })?;
+        if let Some(states) = &mut session.caches.states {
+            states::prepare(states, forward)?;
         }
         if rows.is_empty() {
             return Ok(Sampled::default());
         }
         let mut outputs = vec![RowOutput::default(); rows.len()];
         let mut input = None;
-        if let Some(states) = self.decoder.forward(&self.compute, &mut *session.cache, &batch)? {
+        if let Some(states) = self.decoder.forward(&self.compute, &mut session.caches, &batch)? {
             let samples = rows.iter().map(|row| row.samples as usize).sum();
             self.score(&session.samplers, rows, &states, samples, &mut outputs)?;
             if samples > 0 {
@@ -69,15 +75,27 @@ impl Worker {
     }
 
     /// `Batch::wanted` lists all the positions to sample, and then all the positions to score.
-    fn batch<'a>(&self, rows: &'a [Row], longest: usize) -> Result<Batch<'a>> {
-        let mut batch = Batch { longest, ..Batch::default() };
-        let mut scored = Vec::new();
-        for row in rows {
+    fn batch<'a>(
+        &self,
+        rows: &'a [Row],
+        window_tables: &'a [Cow<[u32]>],
+        longest: usize,
+    ) -> Result<Batch<'a>> {
+        let (mut batch, mut scored) = (Batch::default(), Vec::new());
+        let long_rope = self.decoder.config.long_rope_after().is_some_and(|length| longest > length);
+        for (row, window_blocks) in rows.iter().zip(window_tables) {
             let first = batch.tokens.len() as u32;
             let end = first + row.token_ids.len() as u32;
             batch.tokens.extend(&row.token_ids);
-            let (start, len) = (row.start as usize, row.token_ids.len());
-            batch.sequences.push(Sequence { start, len, blocks: blocks_of(row) });
+            batch.runs.push(Run {
+                start: row.start as usize,
+                len: row.token_ids.len(),
+                blocks: blocks_of(row),
+                window_blocks,
+                state: row.state as usize,
+                tentative: row.tentative as usize,
+                long_rope: row.long_rope.unwrap_or(long_rope),
+            });
             batch.wanted.extend(end - row.samples..end);
             scored.extend(first..first + row.score_ids.len() as u32);
             for span in &row.images {
@@ -131,7 +149,7 @@ impl Worker {
         if !self.capabilities.device_argmax || !all_have_ids || !rows.iter().all(greedy) {
             return Ok(collective.gather(&logits)?.map(SamplingInput::Logits));
         }
-        let own = &self.decoder.vocabulary;
+        let own = self.decoder.vocabulary();
         let logits =
             logits.narrow(1, 0, own.end.min(session.limits.id_limit) - own.start)?.to_dtype(DType::F32)?;
         let id = (logits.argmax_keepdim(1)?.to_dtype(DType::F32)? + own.start as f64)?;

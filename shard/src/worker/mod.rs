@@ -1,6 +1,7 @@
 //! What a rank does for each RPC. It stays on the thread that owns the device, and knows no transport.
 
 mod forward;
+mod states;
 mod validate;
 
 use std::collections::HashMap;
@@ -23,14 +24,15 @@ use self::validate::Limits;
 use crate::collective::Collective;
 use crate::config::{Config, supported};
 use crate::device::Precision;
+use crate::layout::{Layout, Units};
 use crate::memory::{Bytes, Memory};
-use crate::model::{Batch, Compute, Decoder};
+use crate::model::{Batch, Caches, Compute, Decoder, Run};
 use crate::ops::portable::Portable;
 use crate::ops::tuned::Tuned;
-use crate::ops::{Capabilities, KvCache, KvShape, Ops, Quantization, Sequence};
+use crate::ops::{Capabilities, Ops, Quantization};
 use crate::options::{Quantize, ShardArgs, ShardOptions};
 use crate::sampling::Sampler;
-use crate::sizing::{self, KvMemory};
+use crate::sizing::{self, CacheMemory, Counts};
 use crate::split::Split;
 use crate::vision::{Vision, VisionConfig};
 use crate::weights::{Checkpoint, Loader};
@@ -77,7 +79,7 @@ pub struct Worker {
 /// What `Warmup` sets up.
 struct Session {
     limits: Limits,
-    cache: Box<dyn KvCache>,
+    caches: Caches,
     samplers: Samplers,
 }
 
@@ -166,6 +168,8 @@ impl Worker {
             cheap_step_tokens: self.capabilities.cheap_step_tokens,
             default_draft_tokens: self.capabilities.default_draft_tokens,
             weights_on_gpu: !ops.device().is_cpu(),
+            cache_groups: self.decoder.layout.groups(self.capabilities.kv_dtype.size_in_bytes()),
+            long_rope_after: config.long_rope_after().unwrap_or(0) as u32,
         }
     }
 
@@ -186,52 +190,70 @@ impl Worker {
         if request.slots == 0 || request.max_step_tokens == 0 {
             return Err(malformed("slots and max_step_tokens must be above 0"));
         }
+        let layout = &self.decoder.layout;
+        if layout.states.is_some() && !request.cache_groups {
+            return Err(malformed("this model has recurrent layers, so cache_groups must be set"));
+        }
         self.session = None;
         if let Some(vision) = &mut self.vision {
             vision.clear();
         }
         self.compute.collective.join(&request.collective_id, JOIN_TIMEOUT)?;
-        let (config, memory) = (&self.decoder.config, self.kv_memory()?);
-        let blocks = memory.blocks(config, request)?;
-        let cache = self.compute.ops.kv_cache(self.decoder.kv_shape(blocks))?;
-        let (tokens, size) = (blocks * BLOCK_TOKENS, Bytes(blocks as u64 * memory.block_bytes));
-        tracing::info!("Rank {} has a KV cache of {tokens} tokens, {size} when full", self.split.rank);
-        let mut session =
-            Session { limits: Limits::new(config, request, blocks), cache, samplers: HashMap::new() };
+        let (config, memory) = (&self.decoder.config, self.cache_memory()?);
+        let counts @ Counts { blocks, window_blocks, states, snapshots } = memory.counts(config, request)?;
+        let caches = Caches::new(&*self.compute.ops, layout, counts)?;
+        self.log_caches(counts, memory.units);
+        let limits = Limits::new(config, request, counts, layout.window);
+        let mut session = Session { limits, caches, samplers: HashMap::new() };
         if memory.on_gpu {
             self.warm_up_kernels(&mut session)?;
         }
         self.session = Some(session);
-        Ok(WarmupResponse { blocks: blocks as u32 })
+        let [blocks, window_blocks, states, snapshots] =
+            [blocks, window_blocks, states, snapshots].map(|count| count as u32);
+        Ok(WarmupResponse { blocks, window_blocks, states, snapshots })
     }
 
-    fn kv_memory(&self) -> Result<KvMemory> {
-        let ops = &self.compute.ops;
-        let KvShape { layers, kv_heads, head_dim, .. } = self.decoder.kv_shape(1);
-        let element_bytes = self.capabilities.kv_dtype.size_in_bytes();
-        let on_gpu = self.options.device.free_memory(ops.device())?;
-        // Ranks on a CPU divide the host's free memory in proportion to the KV heads that they hold.
-        let config = &self.decoder.config;
-        let held = config.kv_heads.max(self.split.world_size) as u64;
-        let on_host = || Memory::of_host().map_or(u64::MAX, |memory| memory.free / held * kv_heads as u64);
-        Ok(KvMemory {
+    fn log_caches(&self, Counts { blocks, window_blocks, states, snapshots }: Counts, units: Units) {
+        let (rank, tokens) = (self.split.rank, blocks * BLOCK_TOKENS);
+        let size = Bytes(blocks as u64 * units.block + window_blocks as u64 * units.window_block);
+        tracing::info!("Rank {rank} has a KV cache of {tokens} tokens, {size} when full");
+        if states > 0 {
+            let size = Bytes(units.state);
+            tracing::info!(
+                "Rank {rank} has {states} recurrent states and {snapshots} snapshots, of {size} each"
+            );
+        }
+    }
+
+    fn cache_memory(&self) -> Result<CacheMemory> {
+        let (layout, element_bytes) = (&self.decoder.layout, self.capabilities.kv_dtype.size_in_bytes());
+        let on_gpu = self.options.device.free_memory(self.compute.ops.device())?;
+        // Ranks on a CPU divide the host's free memory by what they each hold of a sequence of 16 blocks.
+        let need = |rank| {
+            let units = Layout::new(&self.decoder.config, Split { rank, ..self.split }).units(element_bytes);
+            (16 * (units.block + units.window_block) + units.state) as f64
+        };
+        let share = need(self.split.rank) / (0..self.split.world_size).map(need).sum::<f64>();
+        let on_host = || Memory::of_host().map_or(u64::MAX, |memory| (memory.free as f64 * share) as u64);
+        let limits = layout
+            .pools
+            .iter()
+            .map(|pool| (self.capabilities.max_blocks)(pool.shape.kv_heads, pool.shape.head_dim));
+        Ok(CacheMemory {
             free: on_gpu.unwrap_or_else(on_host),
             on_gpu: on_gpu.is_some(),
-            block_bytes: (2 * layers * kv_heads * head_dim * BLOCK_TOKENS * element_bytes) as u64,
-            max_blocks: (self.capabilities.max_blocks)(kv_heads, head_dim),
+            units: layout.units(element_bytes),
+            window: layout.window,
+            max_blocks: limits.min().unwrap_or(u32::MAX as usize),
         })
     }
 
     /// A GPU compiles its kernels at their first use, so this runs them before any request does.
     fn warm_up_kernels(&self, session: &mut Session) -> Result<()> {
-        let batch = Batch {
-            tokens: vec![0],
-            sequences: vec![Sequence { start: 0, len: 1, blocks: &[0] }],
-            images: Vec::new(),
-            wanted: vec![0],
-            longest: session.limits.longest,
-        };
-        if let Some(states) = self.decoder.forward(&self.compute, &mut *session.cache, &batch)? {
+        let run = Run { len: 1, blocks: &[0], window_blocks: &[0], ..Run::default() };
+        let batch = Batch { tokens: vec![0], runs: vec![run], images: Vec::new(), wanted: vec![0] };
+        if let Some(states) = self.decoder.forward(&self.compute, &mut session.caches, &batch)? {
             self.compute.collective.gather(&self.decoder.logits(&states)?)?;
         }
         Ok(())

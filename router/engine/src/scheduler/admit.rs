@@ -1,14 +1,14 @@
-//! Gives slots to the sequences that wait, and lets them skip what the cache holds.
+//! Gives slots to the sequences that wait.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use tengen_proto::{BLOCK_TOKENS, BlockId};
+use tengen_proto::BlockId;
 
 use super::Scheduler;
-use super::ledger::CallId;
-use super::sequence::Sequence;
-use super::shares::{Claim, Resource, Shares};
+use super::groups::Pool;
+use super::ledger::{CallId, Owner};
+use super::shares::{Claim, Holder, Resource, Shares};
 use super::state::State;
 
 /// How many sequences may be admitted while the head of the queue does not fit. After that, only those of
@@ -21,8 +21,11 @@ const LOOKAHEAD: usize = 32;
 struct Room {
     shares: Shares,
     commitments: Commitments,
+    window_commitments: Commitments,
     /// Whether a paused sequence holds a slot or blocks.
     has_paused: bool,
+    /// Whether one more sequence could keep its recurrent state while it waits for a slot.
+    can_park: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -38,8 +41,9 @@ impl Commitments {
     }
 }
 
-/// What a waiting sequence would take from the pool.
+/// What a waiting sequence would take from a pool.
 struct Need {
+    pool: Pool,
     blocks: usize,
     /// The cached blocks that it would share with their present holders.
     shared: Vec<BlockId>,
@@ -81,7 +85,7 @@ impl Scheduler {
         if head_waits && !(leads_call && room.shares.is_within_share(owner, need.blocks)) {
             return false;
         }
-        while !self.fits(&need, room) {
+        while !self.fits(index, &need, room) {
             let all_idle = head.is_none() && room.commitments.seated == 0;
             let preempted_idle = leads_call && (room.has_paused || all_idle) && self.preempt_idle(all_idle);
             if !(preempted_idle || leads_call && self.make_way(index, &need, room)) {
@@ -95,76 +99,110 @@ impl Scheduler {
         sequence.admitted = (self.steps, sequence.tokens.len());
         self.take_cache_hits(index);
         room.shares.add(owner, 1, need.blocks as f64);
-        room.commitments.seated += 1;
-        room.commitments.promised_blocks += self.sequences[index].promised_blocks();
+        for (pool, commitments) in
+            [(Pool::Full, &mut room.commitments), (Pool::Window, &mut room.window_commitments)]
+        {
+            commitments.seated += 1;
+            commitments.promised_blocks += self.sequences[index].promised_blocks(pool);
+        }
         true
     }
 
     fn room(&self) -> Room {
-        let seated = || self.sequences.iter().filter(|sequence| sequence.is_seated());
-        let promised_blocks = seated().map(Sequence::promised_blocks).sum();
+        let [commitments, window_commitments] = [Pool::Full, Pool::Window].map(|pool| {
+            let seated = self.sequences.iter().filter(|sequence| sequence.is_seated());
+            let promised_blocks = seated.clone().map(|sequence| sequence.promised_blocks(pool)).sum();
+            Commitments { seated: seated.count(), promised_blocks }
+        });
         let has_paused = self.sequences.iter().any(|s| s.state.is_paused() && s.holds_anything());
-        let commitments = Commitments { seated: seated().count(), promised_blocks };
-        Room { shares: self.shares(), commitments, has_paused }
+        Room {
+            shares: self.shares(Pool::Full),
+            commitments,
+            window_commitments,
+            has_paused,
+            can_park: self.can_park(),
+        }
     }
 
     fn need(&mut self, index: usize) -> Need {
-        let sequence = &mut self.sequences[index];
-        let mut shared = sequence.cache_hits(&self.blocks);
+        let (mut shared, _) = self.cache_hits(index);
         shared.retain(|&block| self.blocks.holders(block) > 0);
-        Need { blocks: sequence.blocks_short_of(sequence.goal()).saturating_sub(shared.len()), shared }
+        let blocks = self.sequences[index].blocks_short(Pool::Full).saturating_sub(shared.len());
+        Need { pool: Pool::Full, blocks, shared }
     }
 
-    fn fits(&self, need: &Need, room: &Room) -> bool {
-        !self.free_slots.is_empty() && need.blocks + room.commitments.blocks() <= self.blocks.available()
+    /// What it needs of the window blocks, if they are short. Shared ones count, as it soon slides past them.
+    fn unmet_window_need(&self, index: usize, room: &Room) -> Option<Need> {
+        let blocks = self.sequences[index].blocks_short(Pool::Window);
+        let is_short = blocks + room.window_commitments.blocks() > self.window_blocks.available();
+        (self.settings.groups.has_window() && is_short).then(|| Need {
+            pool: Pool::Window,
+            blocks,
+            shared: Vec::new(),
+        })
+    }
+
+    fn fits(&self, index: usize, need: &Need, room: &Room) -> bool {
+        !self.free_slots.is_empty()
+            && need.blocks + room.commitments.blocks() <= self.blocks.available()
+            && self.unmet_window_need(index, room).is_none()
     }
 
     /// Preempts sequences of other calls for this one, but only if those that must yield free enough.
     fn make_way(&mut self, index: usize, need: &Need, room: &Room) -> bool {
-        let owner = self.sequences[index].owner();
-        let claim = |resource, amount| Claim { owner, resource, amount, growing: false };
-        let (mut shares, mut commitments) = (Cow::Borrowed(&room.shares), room.commitments);
-        let (mut available, mut has_slot) = (self.blocks.available(), !self.free_slots.is_empty());
-        let (mut victims, mut releases) = (Vec::new(), HashMap::new());
-        while need.blocks + commitments.blocks() > available {
-            let Some(victim) = shares.victim(claim(Resource::Blocks, need.blocks)) else { return false };
-            let sequence = &self.sequences[victim.index];
-            let freed = sequence.blocks.iter().filter(|&&block| {
-                let released = releases.entry(block).or_insert(0);
-                *released += 1;
-                *released == self.blocks.holders(block)
-            });
-            let freed: Vec<_> = freed.collect();
-            available += freed.iter().filter(|block| !need.shared.contains(block)).count();
-            commitments.seated -= usize::from(victim.seated);
-            commitments.promised_blocks -= sequence.promised_blocks();
-            has_slot |= victim.seated;
-            shares.to_mut().remove(sequence.owner(), victim, freed.len() + sequence.promised_blocks());
-            victims.push(victim.index);
+        let (owner, mut shares) = (self.sequences[index].owner(), Cow::Borrowed(&room.shares));
+        let Some(mut victims) = self.victims(owner, need, &mut shares, room.commitments) else {
+            return false;
+        };
+        if let Some(need) = self.unmet_window_need(index, room) {
+            let mut shares = Cow::Owned(self.shares(Pool::Window));
+            let Some(more) = self.victims(owner, &need, &mut shares, room.window_commitments) else {
+                return false;
+            };
+            victims.extend(more);
+            victims.sort_by_key(|victim| victim.index);
+            victims.dedup_by_key(|victim| victim.index);
         }
-        if !has_slot {
-            let Some(victim) = shares.victim(claim(Resource::Slots, 1)) else { return false };
-            self.unseat(victim.index);
+        if self.free_slots.is_empty() && !victims.iter().any(|victim| victim.seated) {
+            let brings_state = self.sequences[index].recurrent.is_some_and(|id| self.states.holders(id) == 1);
+            let resource = if room.can_park || brings_state { Resource::Slots } else { Resource::States };
+            let claim = Claim { owner, resource, amount: 1, growing: false };
+            let Some(victim) = shares.victim(claim) else { return false };
+            match resource {
+                Resource::Slots => self.unseat(victim.index),
+                _ => victims.push(victim),
+            }
         }
-        victims.into_iter().for_each(|victim| self.preempt(victim));
+        victims.into_iter().for_each(|victim| self.preempt(victim.index));
         true
     }
 
-    /// Skips the blocks that the cache holds, which others may have filled since the last step.
-    pub(super) fn take_cache_hits(&mut self, index: usize) {
-        let sequence = &mut self.sequences[index];
-        let hits = sequence.cache_hits(&self.blocks);
-        if hits.is_empty() {
-            return;
+    /// The sequences that must yield to meet a need, if that is enough. They are taken out of `shares`.
+    fn victims(
+        &self,
+        owner: Owner,
+        need: &Need,
+        shares: &mut Cow<Shares>,
+        mut commitments: Commitments,
+    ) -> Option<Vec<Holder>> {
+        let claim = Claim { owner, resource: Resource::Blocks, amount: need.blocks, growing: false };
+        let pool = self.pool(need.pool);
+        let (mut available, mut victims, mut releases) = (pool.available(), Vec::new(), HashMap::new());
+        while need.blocks + commitments.blocks() > available {
+            let victim = shares.victim(claim)?;
+            let sequence = &self.sequences[victim.index];
+            let freed = sequence.held(need.pool).iter().filter(|&&block| {
+                let released = releases.entry(block).or_insert(0);
+                *released += 1;
+                *released == pool.holders(block)
+            });
+            let (freed, promised): (Vec<_>, _) = (freed.collect(), sequence.promised_blocks(need.pool));
+            available += freed.iter().filter(|block| !need.shared.contains(block)).count();
+            commitments.seated -= usize::from(victim.seated);
+            commitments.promised_blocks -= promised;
+            shares.to_mut().remove(sequence.owner(), victim, freed.len() + promised);
+            victims.push(victim);
         }
-        let hits: Vec<_> = hits.into_iter().map(|block| self.blocks.share(block)).collect();
-        sequence.release_blocks(sequence.computed / BLOCK_TOKENS, &mut self.blocks);
-        sequence.blocks.extend(hits);
-        sequence.computed = sequence.blocks.len() * BLOCK_TOKENS;
-        // Finding its own blocks again after a preemption is not a hit.
-        let saved = sequence.computed.min(sequence.request.prompt.len()).saturating_sub(sequence.reached);
-        sequence.reached = sequence.reached.max(sequence.computed);
-        sequence.cached_tokens += saved;
-        self.counts.cached_tokens += saved as u64;
+        Some(victims)
     }
 }

@@ -65,8 +65,14 @@ impl Scheduler {
             finished = finished || self.append(index, token);
         }
         self.publish(index, start);
+        self.snapshot(index, row);
+        self.slide_window(index);
+        let sequence = &self.sequences[index];
         if finished {
             self.end(index, Ok(()));
+        } else if !sequence.long_rope && self.settings.is_long(sequence.tokens.len()) {
+            self.release_cache(index);
+            self.sequences[index].switch_to_long_rope();
         }
     }
 
@@ -91,7 +97,8 @@ impl Scheduler {
             sibling.state = State::Waiting(tail);
             sibling.scores = None;
             sibling.blocks = blocks.iter().map(|&block| self.blocks.share(block)).collect();
-
+            sibling.window = leader.window.share(shared, &mut self.window_blocks);
+            sibling.recurrent = leader.recurrent.filter(|_| shared > 0).map(|state| self.states.share(state));
             sibling.computed = shared;
             sibling.reached = shared;
             sibling.cached_tokens = cached_tokens;
@@ -126,7 +133,21 @@ impl Scheduler {
             for block in start / BLOCK_TOKENS..sequence.computed / BLOCK_TOKENS {
                 let hash = sequence.hash(block);
                 sequence.blocks[block] = self.blocks.publish(sequence.blocks[block], hash);
+                if let Some(id) = sequence.window.block_mut(block) {
+                    *id = self.window_blocks.publish(*id, hash);
+                }
             }
+        }
+    }
+
+    fn slide_window(&mut self, index: usize) {
+        if self.settings.groups.has_window() {
+            let sequence = &mut self.sequences[index];
+            let kept = sequence.kept_windows();
+            for block in kept[1].clone().filter(|_| sequence.missed_fork) {
+                sequence.window.block_mut(block).into_iter().for_each(|id| self.window_blocks.pin(*id));
+            }
+            sequence.window.slide(sequence.computed, &kept, &mut self.window_blocks);
         }
     }
 }

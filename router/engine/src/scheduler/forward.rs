@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use tengen_proto::{BlockCopy, Forward, ImageSpan, Row, SlotId};
+use tengen_proto::{Forward, ImageSpan, Row, SlotId};
 
 use super::sequence::Sequence;
 use super::state::State;
@@ -10,64 +10,86 @@ use super::{Plan, Scheduler, Update};
 
 impl Scheduler {
     pub(super) fn plan_forward(&mut self) -> Option<Plan> {
-        let mut copies = Vec::new();
+        let mut forward = Forward::default();
         for index in self.streams() {
-            self.grant(index, 1, &mut copies);
+            self.grant(index, 1, &mut forward);
         }
         let streams = self.sequences.iter().filter(|sequence| sequence.planned > 0);
         let decode_units = streams.map(|sequence| self.costs.units(sequence.computed, 1)).sum();
-        self.grant_prompts(decode_units, &mut copies);
+        self.grant_prompts(decode_units, &mut forward);
 
         self.steps += 1;
-        let planned = self.select(|sequence| sequence.planned > 0);
+        let mut planned = self.select(|sequence| sequence.planned > 0);
+        if self.settings.groups.is_recurrent() {
+            planned.retain(|&index| {
+                let has_state = self.own_state(index, &mut forward.state_copies);
+                if !has_state {
+                    self.preempt(index);
+                }
+                has_state
+            });
+        }
+        if planned.is_empty() {
+            return None;
+        }
         let mut draft_budget = match planned.iter().all(|&index| self.sequences[index].is_decoding()) {
             true => self.settings.cheap_tokens.saturating_sub(planned.len()),
             false => 0,
         };
         let mut rows = Vec::with_capacity(planned.len());
         for &index in &planned {
-            let draft = self.draft(index, draft_budget, &mut copies);
+            let draft = self.draft(index, draft_budget, &mut forward);
             draft_budget -= draft.len();
             rows.push(self.row(index, draft));
         }
         let ids = planned.iter().map(|&index| self.sequences[index].id).collect();
-        (!rows.is_empty()).then_some(Plan::Forward(Forward { copies, rows }, ids))
+        let state_trims = self.trim_snapshots(&rows);
+        Some(Plan::Forward(Forward { rows, state_trims, ..forward }, ids))
     }
 
     /// How much of its gap one row can take, which ends before an image that is not encoded yet.
     pub(super) fn computable(&self, sequence: &Sequence) -> usize {
-        let mut runs = sequence.request.feature_runs(sequence.computed..sequence.goal());
+        let end = self.row_limit(sequence);
+        let mut runs = sequence.request.feature_runs(sequence.computed..end);
         let missing = runs.find(|run| !self.images.is_encoded(&run.image.hash));
-        missing.map_or(sequence.gap(), |run| run.positions.start - sequence.computed)
+        (missing.map_or(end, |run| run.positions.start) - sequence.computed)
+            .min(self.settings.groups.longest_row())
     }
 
     /// Adds as many of `wanted` tokens to a sequence's row as there are blocks for.
-    pub(super) fn grant(&mut self, index: usize, wanted: usize, copies: &mut Vec<BlockCopy>) -> usize {
+    pub(super) fn grant(&mut self, index: usize, wanted: usize, forward: &mut Forward) -> usize {
         let sequence = &self.sequences[index];
         // An earlier grant may have preempted it.
         if wanted == 0 || !sequence.is_active() {
             return 0;
         }
         let start = sequence.computed + sequence.planned;
-        let granted = self.reserve(index, start + wanted, copies) - start;
+        let granted = self.reserve(index, start + wanted, forward) - start;
         self.sequences[index].planned += granted;
         granted
     }
 
-    fn draft(&mut self, index: usize, room: usize, copies: &mut Vec<BlockCopy>) -> Vec<u32> {
+    fn draft(&mut self, index: usize, room: usize, forward: &mut Forward) -> Vec<u32> {
         let sequence = &mut self.sequences[index];
         let tokens_left = sequence.request.max_tokens - sequence.generated();
-        let most = room.min(self.settings.speculate).min(tokens_left.saturating_sub(1));
+        let mut most = room.min(self.settings.speculate).min(tokens_left.saturating_sub(1));
+        if let Some(longest) = self.settings.long_rope_after.filter(|_| !sequence.long_rope) {
+            // A draft beyond that would be checked with the wrong factors.
+            most = most.min(longest.saturating_sub(sequence.tokens.len()));
+        }
         if most == 0 || sequence.constrained {
             return Vec::new();
         }
         let mut draft = sequence.drafter.draft(&sequence.tokens, most);
         let start = sequence.tokens.len();
-        draft.truncate(self.reserve_available(index, start + draft.len(), copies) - start);
+        draft.truncate(self.reserve_available(index, start + draft.len(), forward).0 - start);
         draft
     }
 
     fn row(&mut self, index: usize, draft: Vec<u32>) -> Row {
+        let Sequence { computed, planned, .. } = self.sequences[index];
+        let positions = computed..computed + planned + draft.len();
+        let tentative = self.tentative(index, positions.clone(), draft.len()) as u32;
         let sequence = &mut self.sequences[index];
         // Only a sequence with a slot is granted tokens.
         let slot = sequence.state.slot().unwrap_or(SlotId(0));
@@ -90,7 +112,7 @@ impl Scheduler {
         });
         let admitted = mem::replace(&mut sequence.state, State::Running(slot)) != State::Running(slot);
         self.updates.extend(admitted.then_some((sequence.id, Update::Started)));
-        let blocks = &sequence.blocks[..(end + draft.len()).div_ceil(tengen_proto::BLOCK_TOKENS)];
+        let blocks = &sequence.blocks[..positions.end.div_ceil(tengen_proto::BLOCK_TOKENS)];
         Row {
             slot: slot.0,
             token_ids: [&sequence.tokens[start..end], &draft].concat(),
@@ -101,6 +123,10 @@ impl Scheduler {
             images: images.collect(),
             admission: admitted.then(|| sequence.admission()),
             masked: sequence.constrained && samples > 0,
+            window_blocks: sequence.window.row(positions),
+            state: sequence.recurrent.map_or(0, |state| state.0),
+            tentative,
+            long_rope: self.settings.long_rope_after.map(|_| sequence.long_rope),
         }
     }
 }

@@ -10,25 +10,32 @@ mod costs;
 mod draft;
 mod encode;
 mod forward;
+mod groups;
+mod hits;
 mod images;
 mod ledger;
+mod meetings;
 mod preempt;
 mod prompts;
+mod recurrent;
 mod sequence;
 mod shares;
 mod state;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod window;
 
 use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tengen_proto::{Encode, Forward, Sampling, SlotId, Token};
+use tengen_proto::{Encode, Forward, Sampling, SlotId, StateTrim, Token};
 
 use self::blocks::{BlockPool, BlockUsage};
 use self::costs::StepCosts;
+pub use self::groups::Groups;
+use self::groups::Pool;
 use self::images::{ImageHash, ImagePool};
 use self::ledger::Ledger;
 pub use self::ledger::{CallId, CallerId, Owner};
@@ -51,6 +58,15 @@ pub struct Settings {
     pub image_token_bytes: usize,
     /// The model's parameter count.
     pub parameters: u64,
+    pub groups: Groups,
+    /// A sequence of more tokens than this takes longrope's long factors.
+    pub long_rope_after: Option<usize>,
+}
+
+impl Settings {
+    fn is_long(&self, tokens: usize) -> bool {
+        self.long_rope_after.is_some_and(|most| tokens > most)
+    }
 }
 
 /// One step.
@@ -98,6 +114,13 @@ pub struct Load {
     /// The tokens that the running sequences may grow to.
     pub running_max_tokens: usize,
     pub blocks: BlockUsage,
+    pub window_blocks: BlockUsage,
+    /// The cached ones are snapshots.
+    pub states: BlockUsage,
+    /// Of the blocks and states that sequences hold.
+    pub used_bytes: usize,
+    /// Of those that have ever been held, and so take memory.
+    pub touched_bytes: usize,
     pub image_bytes: usize,
 }
 
@@ -107,6 +130,10 @@ pub struct Scheduler {
     sequences: Vec<Sequence>,
     free_slots: Vec<SlotId>,
     blocks: BlockPool,
+    window_blocks: BlockPool,
+    states: BlockPool,
+    /// Snapshots that can still resume past their border.
+    untrimmed: Vec<StateTrim>,
     images: ImagePool,
     costs: StepCosts,
     ledger: Ledger,
@@ -119,12 +146,20 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(mut settings: Settings) -> Self {
+        let Groups { window_blocks, states, snapshots, .. } = settings.groups;
+        if settings.groups.is_recurrent() {
+            settings.slots = settings.slots.min(states as u32);
+            settings.prefix_caching &= snapshots > 0;
+        }
         Self {
             settings,
             sequences: Vec::new(),
             free_slots: (0..settings.slots).rev().map(SlotId).collect(),
             blocks: BlockPool::new(settings.blocks),
+            window_blocks: BlockPool::new(window_blocks),
+            states: BlockPool::with_bounded_cache(states + snapshots, snapshots),
+            untrimmed: Vec::new(),
             images: ImagePool::new(settings.image_cache_bytes),
             costs: StepCosts::new(settings.parameters),
             ledger: Ledger::default(),
@@ -151,8 +186,9 @@ impl Scheduler {
         }
         self.counts.prompt_tokens += request.prompt.len() as u64;
         self.ledger.open(request.owner, choices.len());
-        let sibling =
-            |(id, (sampling, constrained))| Sequence::new(id, request.clone(), sampling, constrained);
+        let sibling = |(id, (sampling, constrained))| {
+            Sequence::new(id, request.clone(), sampling, constrained, &self.settings)
+        };
         let place = self.sequences.partition_point(|sequence| sequence.id < first);
         self.sequences.splice(place..place, ids.zip(choices).map(sibling));
         if let Some(leader) = self.index(first) {
@@ -234,11 +270,23 @@ impl Scheduler {
         let is_running =
             |s: &&Sequence| matches!(s.state, State::Running(_) | State::Masking(_) | State::Paused(_));
         let running = || self.sequences.iter().filter(is_running);
+        let pools = [&self.blocks, &self.window_blocks, &self.states];
+        let bytes = |count: fn(&BlockPool) -> usize| {
+            pools
+                .into_iter()
+                .zip(self.settings.groups.unit_bytes)
+                .map(|(pool, unit)| count(pool) * unit)
+                .sum()
+        };
         Load {
             queued: self.sequences.len() - running().count(),
             running: running().count(),
             running_max_tokens: running().map(|s| s.request.prompt.len() + s.request.max_tokens).sum(),
             blocks: self.blocks.usage(),
+            window_blocks: self.window_blocks.usage(),
+            states: self.states.usage(),
+            used_bytes: bytes(|pool| pool.usage().used),
+            touched_bytes: bytes(BlockPool::touched),
             image_bytes: self.images.bytes(),
         }
     }
@@ -252,10 +300,35 @@ impl Scheduler {
         (0..self.sequences.len()).filter(|&index| test(&self.sequences[index])).collect()
     }
 
-    /// Takes back a sequence's slot and blocks. It keeps its tokens and its place in the queue.
-    fn release(&mut self, index: usize) {
+    fn pool(&self, pool: Pool) -> &BlockPool {
+        match pool {
+            Pool::Full => &self.blocks,
+            Pool::Window => &self.window_blocks,
+        }
+    }
+
+    /// Whether siblings wait for this sequence to compute their prompt.
+    fn is_followed(&self, index: usize) -> bool {
+        self.sequences.get(index + 1).is_some_and(|next| next.state == State::Following)
+    }
+
+    /// Takes back all that a sequence has computed.
+    fn release_cache(&mut self, index: usize) {
         let sequence = &mut self.sequences[index];
         sequence.release_blocks(0, &mut self.blocks);
+        sequence.window.release(&mut self.window_blocks);
+        if let Some(hash) = sequence.rolling_snapshot.take() {
+            self.states.keep(&hash);
+        }
+        if let Some(state) = sequence.recurrent.take() {
+            self.states.pass(state);
+        }
+    }
+
+    /// Takes back a sequence's slot and blocks. It keeps its tokens and its place in the queue.
+    fn release(&mut self, index: usize) {
+        self.release_cache(index);
+        let sequence = &mut self.sequences[index];
         self.free_slots.extend(sequence.state.slot());
         sequence.state =
             if sequence.state.is_paused() { State::Suspended(Tail::Own) } else { State::Waiting(Tail::Own) };

@@ -1,8 +1,8 @@
 //! Splits a step's budget for prompts: equally between callers, and within a caller mostly to its smallest call.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use tengen_proto::BlockCopy;
+use tengen_proto::Forward;
 
 use super::Scheduler;
 use super::blocks::BlockHash;
@@ -42,13 +42,16 @@ impl Workloads {
 
 /// What the rows of a step have been granted so far.
 struct Grants<'a> {
-    copies: &'a mut Vec<BlockCopy>,
+    forward: &'a mut Forward,
     /// The blocks that they fill next.
     filling: HashSet<BlockHash>,
+    /// For each sequence that waits for a snapshot, the one that will leave it.
+    waits_for: HashMap<usize, usize>,
 }
 
 impl Scheduler {
-    pub(super) fn grant_prompts(&mut self, decode_units: f64, copies: &mut Vec<BlockCopy>) {
+    pub(super) fn grant_prompts(&mut self, decode_units: f64, forward: &mut Forward) {
+        let waits_for = self.arrange_meetings();
         let prompts = self.select(|s| s.is_active() && !s.is_decoding() && self.computable(s) > 0);
         let shortest = prompts.iter().map(|&index| &self.sequences[index]).min_by_key(|s| s.gap());
         let Some(shortest) = shortest else { return };
@@ -58,7 +61,7 @@ impl Scheduler {
         let mut budget = if token_awaited { interactive } else { budget_for(Target::THROUGHPUT) };
 
         let callers = self.by_caller(prompts);
-        let mut grants = Grants { copies, filling: HashSet::new() };
+        let mut grants = Grants { forward, filling: HashSet::new(), waits_for };
         for (place, prompts) in callers.iter().enumerate() {
             let parts = callers.len().min(MOST_CALLERS).saturating_sub(place).max(1);
             budget.lend(parts, |budget| {
@@ -93,9 +96,18 @@ impl Scheduler {
     }
 
     fn grant_prompt(&mut self, index: usize, budget: &mut Budget, grants: &mut Grants) {
+        if let Some(&leader) = grants.waits_for.get(&index).filter(|_| self.sequences[index].planned == 0) {
+            // Its share goes to the sequence that it waits for. If that one lacks blocks, it goes on alone.
+            self.grant_prompt(leader, budget, grants);
+            let leader = &self.sequences[leader];
+            if leader.planned > 0 || leader.is_active() && self.computable(leader) == 0 {
+                return;
+            }
+        }
+        let can_hit = self.settings.prefix_caching && !self.settings.groups.is_recurrent();
         let sequence = &mut self.sequences[index];
         // If another row fills its next block, it takes that from the cache in the next step.
-        let next_block = sequence.reusable_blocks().next().filter(|_| self.settings.prefix_caching);
+        let next_block = sequence.reusable_blocks().next().filter(|_| can_hit);
         let next_hash = next_block.map(|block| sequence.hash(block));
         if sequence.planned == 0 && next_hash.is_some_and(|hash| grants.filling.contains(&hash)) {
             return;
@@ -105,7 +117,7 @@ impl Scheduler {
         let rationed = scored || start < sequence.reached;
         let most = self.computable(sequence).min(if scored { MAX_SCORED_TOKENS } else { usize::MAX });
         let wanted = budget.prompt_tokens(start, rationed).min(most - sequence.planned);
-        let granted = self.grant(index, wanted, grants.copies);
+        let granted = self.grant(index, wanted, grants.forward);
         budget.spend(start, granted, rationed);
         grants.filling.extend(next_hash.filter(|_| granted > 0));
     }

@@ -5,11 +5,17 @@ use std::sync::Arc;
 
 use tengen_proto::{Admission, BLOCK_TOKENS, BlockId, Sampling, Token};
 
+use super::Settings;
 use super::blocks::{BlockHash, BlockPool};
 use super::draft::Drafter;
+use super::groups::Pool;
 use super::ledger::Owner;
 use super::state::{State, Tail};
+use super::window::Window;
 use crate::Image;
+
+/// Window blocks stay cached for prompts that part from a known one within this many tokens of its end.
+const KEPT_PROMPT_END: usize = 384;
 
 /// Counts up in order of arrival. The choices of one job have consecutive ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -25,6 +31,8 @@ pub struct Request {
     pub owner: Owner,
     /// The root of the chain of block hashes.
     pub salt: BlockHash,
+    /// How many of the prompt's first tokens other prompts are likely to begin with.
+    pub preamble: usize,
 }
 
 /// Consecutive positions that take consecutive features of one image.
@@ -61,6 +69,19 @@ pub struct Sequence {
     /// How many of `tokens` are in `blocks`. The rest is the gap that steps close.
     pub computed: usize,
     pub blocks: Vec<BlockId>,
+    pub window: Window,
+    /// Its state in the recurrent layers, which can resume at `computed`.
+    pub recurrent: Option<BlockId>,
+    /// The snapshot at the latest border of its answer.
+    pub rolling_snapshot: Option<BlockHash>,
+    /// Where it leaves the prefix whose full blocks were cached. Others are likely to leave it there too.
+    pub fork: usize,
+    /// Whether it found no window there. Then the place is no turn's end, and prompts really part at it.
+    pub missed_fork: bool,
+    /// The next border at which another prompt waits for a snapshot of it.
+    pub awaited_at: Option<usize>,
+    /// Whether its cache is computed with longrope's long factors.
+    pub long_rope: bool,
     pub state: State,
     /// How many other sequences were admitted while this one was first in the queue.
     pub passed: u32,
@@ -80,7 +101,13 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(id: SequenceId, request: Arc<Request>, sampling: Sampling, constrained: bool) -> Self {
+    pub fn new(
+        id: SequenceId,
+        request: Arc<Request>,
+        sampling: Sampling,
+        constrained: bool,
+        settings: &Settings,
+    ) -> Self {
         Self {
             id,
             sampling,
@@ -88,6 +115,13 @@ impl Sequence {
             tokens: request.prompt.clone(),
             computed: 0,
             blocks: Vec::new(),
+            window: Window::new(settings),
+            recurrent: None,
+            rolling_snapshot: None,
+            fork: 0,
+            missed_fork: false,
+            awaited_at: None,
+            long_rope: settings.is_long(request.prompt.len()),
             state: State::Following,
             passed: 0,
             admitted: (0, 0),
@@ -142,15 +176,25 @@ impl Sequence {
         self.state.slot().is_some() || !self.blocks.is_empty()
     }
 
-    /// The blocks to allocate before it can compute up to `end`.
-    pub fn blocks_short_of(&self, end: usize) -> usize {
-        end.div_ceil(BLOCK_TOKENS).saturating_sub(self.blocks.len())
-            + usize::from(self.state.tail() == Tail::Borrowed)
+    pub fn held(&self, pool: Pool) -> &[BlockId] {
+        match pool {
+            Pool::Full => &self.blocks,
+            Pool::Window => &self.window.blocks,
+        }
+    }
+
+    /// The blocks to allocate before it can compute up to its goal.
+    pub fn blocks_short(&self, pool: Pool) -> usize {
+        let copy = usize::from(self.state.tail() == Tail::Borrowed && !self.held(pool).is_empty());
+        copy + match pool {
+            Pool::Full => self.goal().div_ceil(BLOCK_TOKENS).saturating_sub(self.blocks.len()),
+            Pool::Window => self.window.short_of(self.goal()),
+        }
     }
 
     /// The blocks that its admission counted on, and that it has yet to take.
-    pub fn promised_blocks(&self) -> usize {
-        if self.is_active() { self.blocks_short_of(self.goal()) } else { 0 }
+    pub fn promised_blocks(&self, pool: Pool) -> usize {
+        if self.is_active() { self.blocks_short(pool) } else { 0 }
     }
 
     pub fn next_features(&self) -> Option<FeatureRun<'_>> {
@@ -175,6 +219,9 @@ impl Sequence {
             let range = self.hashes.len() * BLOCK_TOKENS..(self.hashes.len() + 1) * BLOCK_TOKENS;
             let mut hasher = blake3::Hasher::new();
             hasher.update(self.hashes.last().unwrap_or(&self.request.salt));
+            if self.long_rope && self.hashes.is_empty() {
+                hasher.update(b"long rope");
+            }
             for token in &self.tokens[range.clone()] {
                 hasher.update(&token.to_le_bytes());
             }
@@ -199,6 +246,20 @@ impl Sequence {
         self.blocks.drain(keep..).rev().for_each(|block| pool.release(block));
         self.computed = self.computed.min(keep * BLOCK_TOKENS);
         self.state.own_tail();
+    }
+
+    /// The indexes of the window blocks that later requests are likely to resume with.
+    pub fn kept_windows(&self) -> [Range<usize>; 2] {
+        [
+            self.window.around(self.request.prompt.len(), KEPT_PROMPT_END),
+            self.window.around(self.fork, BLOCK_TOKENS),
+        ]
+    }
+
+    /// It must hold no blocks, as they would have the short factors.
+    pub fn switch_to_long_rope(&mut self) {
+        self.long_rope = true;
+        self.hashes.clear();
     }
 
     pub fn admission(&self) -> Admission {

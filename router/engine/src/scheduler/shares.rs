@@ -6,12 +6,15 @@ use std::cmp::{Ordering, Reverse};
 use std::collections::BTreeMap;
 
 use super::Scheduler;
+use super::groups::Pool;
 use super::ledger::{Account, CallId, CallerId, Owner, TURN_STEPS};
 use super::sequence::Sequence;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Resource {
     Slots,
+    /// Slots whose holder must give up its recurrent state too, and so be recomputed.
+    States,
     Blocks,
 }
 
@@ -48,7 +51,7 @@ struct Party {
 
 impl Party {
     fn held(&self, resource: Resource) -> f64 {
-        if resource == Resource::Slots { self.slots as f64 } else { self.blocks }
+        if resource == Resource::Blocks { self.blocks } else { self.slots as f64 }
     }
 }
 
@@ -77,10 +80,11 @@ pub struct Shares {
 }
 
 impl Scheduler {
-    pub(super) fn shares(&self) -> Shares {
+    /// `Resource::Blocks` stands for those of `pool`.
+    pub(super) fn shares(&self, pool: Pool) -> Shares {
         let capacity = Party {
             slots: self.settings.slots as usize,
-            blocks: self.settings.blocks as f64,
+            blocks: self.pool(pool).capacity() as f64,
             ..Party::default()
         };
         let (callers, calls) = Default::default();
@@ -94,7 +98,7 @@ impl Scheduler {
             });
             // A call that is alone has nobody to be compared with.
             if sequence.holds_anything() && self.ledger.is_shared() {
-                let (holder, blocks) = self.holder(index, sequence);
+                let (holder, blocks) = self.holder(index, sequence, pool);
                 call.holders.push(holder);
                 shares.add(owner, holder.seated.into(), blocks);
             }
@@ -103,11 +107,11 @@ impl Scheduler {
     }
 
     /// Also gives its part of the blocks.
-    fn holder(&self, index: usize, sequence: &Sequence) -> (Holder, f64) {
-        let mut own_blocks = sequence.promised_blocks();
+    fn holder(&self, index: usize, sequence: &Sequence, pool: Pool) -> (Holder, f64) {
+        let mut own_blocks = sequence.promised_blocks(pool);
         let mut shared = 0.0;
-        for &block in &sequence.blocks {
-            match self.blocks.holders(block) {
+        for &block in sequence.held(pool) {
+            match self.pool(pool).holders(block) {
                 1 => own_blocks += 1,
                 holders => shared += 1.0 / f64::from(holders),
             }
@@ -228,8 +232,9 @@ fn is_shut_out(party: &Party, claim: Claim) -> bool {
 fn must_yield(party: &Party, holder: Holder, claimant: &Party, claim: Claim, share: f64) -> bool {
     let for_slot = claim.resource == Resource::Slots;
     let (held, claimants) = (party.held(claim.resource), claimant.held(claim.resource));
+    let for_blocks = claim.resource == Resource::Blocks;
     let (loss, wanted) =
-        (if for_slot { 1.0 } else { holder.own_blocks as f64 }, claimants + claim.amount as f64);
+        (if for_blocks { holder.own_blocks as f64 } else { 1.0 }, claimants + claim.amount as f64);
     let lead = claimant.account.credit - party.account.credit;
 
     let stays_ahead = party.slots > holder.seated.into() && held - loss >= wanted;
@@ -243,7 +248,7 @@ fn must_yield(party: &Party, holder: Holder, claimant: &Party, claim: Claim, sha
     }
     let newcomer_enters = !claimant.account.has_token && (for_slot || is_larger) && lead > 0.0;
     let turn_is_over = !(party.account.has_turn() || party.account.has_just_begun())
-        && (for_slot || held <= share || holder.amortized);
+        && (for_slot || (for_blocks && held <= share) || holder.amortized);
     newcomer_enters || (turn_is_over && claimant.account.is_due() && lead > f64::from(TURN_STEPS))
 }
 

@@ -8,7 +8,9 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use hyper_util::rt::TokioIo;
 use tengen_proto::shard_client::ShardClient;
-use tengen_proto::{InfoRequest, InfoResponse, MAX_MESSAGE_BYTES, StepRequest, WarmupRequest};
+use tengen_proto::{
+    InfoRequest, InfoResponse, MAX_MESSAGE_BYTES, StepRequest, WarmupRequest, WarmupResponse,
+};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -23,12 +25,12 @@ use crate::EngineOptions;
 const SOCKET_POLL: Duration = Duration::from_millis(4);
 
 impl Shards {
-    /// Also returns what rank 0 has loaded, and the number of KV blocks that all ranks hold.
+    /// Also returns what rank 0 has loaded, and the blocks and states that every rank has room for.
     pub async fn connect(
         sockets: Vec<PathBuf>,
         warmup: WarmupRequest,
         options: &EngineOptions,
-    ) -> Result<(Self, InfoResponse, usize), String> {
+    ) -> Result<(Self, InfoResponse, WarmupResponse), String> {
         if sockets.is_empty() {
             return Err("no shard socket was given".into());
         }
@@ -42,7 +44,13 @@ impl Shards {
 
         let warmup = WarmupRequest { collective_id: info.collective_id.clone(), ..warmup };
         let warm = startup.on_all("warming up", async |mut rank| rank.warmup(warmup.clone()).await).await?;
-        let blocks = warm.iter().map(|rank| rank.blocks as usize).min().unwrap_or(0);
+        let least = |count: fn(&WarmupResponse) -> u32| warm.iter().map(count).min().unwrap_or(0);
+        let room = WarmupResponse {
+            blocks: least(|rank| rank.blocks),
+            window_blocks: least(|rank| rank.window_blocks),
+            states: least(|rank| rank.states),
+            snapshots: least(|rank| rank.snapshots),
+        };
 
         let open = async |mut rank: ShardClient<Channel>| {
             let (requests, outgoing) = mpsc::unbounded_channel::<StepRequest>();
@@ -50,7 +58,7 @@ impl Shards {
             Ok(answers.map(|answers| Rank { requests, answers, owes_answer: false }))
         };
         let ranks = startup.on_all("opening its stream", open).await?;
-        Ok((Self { ranks, channels: startup.channels, step_timeout: options.step_timeout }, info, blocks))
+        Ok((Self { ranks, channels: startup.channels, step_timeout: options.step_timeout }, info, room))
     }
 }
 

@@ -7,7 +7,7 @@ use super::{MAX_LABEL, PartialCall, Progress};
 
 /// Starts just after the opening brace.
 #[derive(Clone, Default)]
-pub(super) struct JsonCall {
+pub(crate) struct JsonCall {
     part: Part,
     scanner: Scanner,
     /// The key or the value being read, unless it is the arguments' object.
@@ -35,7 +35,7 @@ enum Field {
 }
 
 impl JsonCall {
-    /// For a call whose name came before the JSON. Starts at the opening brace.
+    /// For a call whose name came before the JSON. Starts before the opening brace.
     pub fn bare_arguments() -> Self {
         Self { part: Part::BareObject, ..Self::default() }
     }
@@ -49,6 +49,8 @@ impl JsonCall {
             return progress.find(|progress| *progress != Progress::More).unwrap_or(Progress::More);
         }
         match self.part {
+            Part::BareObject if partial.is_unstarted() && c.is_whitespace() => Progress::More,
+            Part::BareObject if partial.is_unstarted() && c != '{' => Progress::Broken,
             Part::Object | Part::BareObject => self.object(c, partial),
             _ if self.text.is_empty() && c.is_whitespace() => Progress::More,
             Part::Key | Part::CommaOrClose if self.text.is_empty() && c == '}' => {

@@ -1,6 +1,11 @@
 //! Finds tool calls in a reply's text. Whatever turns out not to be a call stays text.
 
+mod bare_quotes;
+mod header;
 mod json;
+mod literal;
+mod partial;
+mod quoted;
 mod scanner;
 mod tagged;
 mod types;
@@ -9,21 +14,16 @@ use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use json::JsonCall;
+pub(crate) use json::JsonCall;
+use literal::LiteralCall;
+pub(crate) use partial::PartialCall;
 use tagged::TaggedCall;
-use tengen_prompt::formats::{ARGS, CALL_ID, CallBody, CallFormat, FUNCTION, TOOL_CALL_END};
+use tengen_prompt::formats::{CallFormat, FUNCTION, Notation};
 pub(crate) use types::ValueEncoding;
 
 use crate::event::{Event, Sink};
 use crate::grammar::Kinds;
 use crate::held::Held;
-
-/// `CallOpened` cannot be taken back. So without a grammar, a call is held until it is whole, or until
-/// its arguments are this many bytes and worth streaming.
-const UNCHECKED_BYTES: usize = 1024;
-
-/// The most bytes that Mistral's `name[CALL_ID]id[ARGS]` takes.
-const MAX_HEADER: usize = 256;
 
 /// No key, name or id of a call is this long. Anything longer is text, and must not be held back.
 const MAX_LABEL: usize = 1024;
@@ -45,10 +45,9 @@ pub(crate) struct CallRules {
 }
 
 impl CallRules {
-    /// A grammar takes over only after the usual opener, so under one no other counts.
+    /// Under a grammar, only those count at which it takes over.
     fn openers(&self) -> &'static [&'static str] {
-        let openers = self.format.openers;
-        if self.enforced { &openers[..1] } else { openers }
+        if self.enforced { self.format.outer_openers() } else { self.format.openers }
     }
 
     fn encoding(&self, function: &str, parameter: &str) -> ValueEncoding {
@@ -57,21 +56,8 @@ impl CallRules {
     }
 }
 
-/// The call being read.
-#[derive(Clone, Default)]
-struct PartialCall {
-    name: Option<String>,
-    /// JSON that has not been sent.
-    arguments: String,
-    /// The arguments are complete.
-    has_arguments: bool,
-    opened: bool,
-    /// All of it has been sent, and only its closing is still to read.
-    sent: bool,
-}
-
 #[derive(Clone, Copy, PartialEq)]
-enum Progress {
+pub(crate) enum Progress {
     More,
     Ended,
     /// The character does not fit, and was not taken.
@@ -85,6 +71,7 @@ enum State {
     Header(String),
     Json(JsonCall),
     Tagged(TaggedCall),
+    Literal(LiteralCall),
     /// After a call, where another may follow.
     Between,
 }
@@ -120,11 +107,17 @@ impl CallReader {
         ControlFlow::Continue(())
     }
 
+    pub fn in_call(&self) -> bool {
+        !matches!(self.state, State::Text | State::Between)
+    }
+
     pub fn finish(&mut self, sink: &mut Sink) {
         if self.partial.opened {
             self.abandon(None, sink);
         }
-        let closing = matches!(self.state, State::Between) && TOOL_CALL_END.starts_with(self.held.trimmed());
+        let (closers, rest) = (self.rules.format.closers, self.held.trimmed().trim_end());
+        let closing = matches!(self.state, State::Between)
+            && (rest == "," || closers.iter().any(|closer| closer.starts_with(rest)));
         // What is left of a forced reply is the markup of a call that the token limit cut off.
         if !closing && !self.rules.forced {
             let rest = self.held.take();
@@ -139,6 +132,7 @@ impl CallReader {
             State::Header(_) => self.header(c),
             State::Json(call) => call.push(c, &mut self.partial),
             State::Tagged(call) => call.push(c, &mut self.partial, &self.rules),
+            State::Literal(call) => call.push(c, &mut self.partial),
         };
         let known = self.partial.name.as_ref().map(|name| self.rules.functions.contains_key(name));
         if progress == Progress::Broken
@@ -148,9 +142,15 @@ impl CallReader {
             return self.abandon(Some(c), sink);
         }
         self.held.push(c);
-        self.send(sink);
+        if self.partial.send(&mut self.calls, self.rules.enforced, sink) {
+            self.held = Held::default();
+        }
         if progress == Progress::Ended {
-            (self.state, self.held, self.partial) = (State::Between, Held::default(), PartialCall::default());
+            (self.held, self.partial) = Default::default();
+            if let State::Literal(call) = std::mem::replace(&mut self.state, State::Between) {
+                // It may have looked past its own end.
+                call.pending().chars().for_each(|c| self.step(c, sink));
+            }
         }
     }
 
@@ -159,30 +159,43 @@ impl CallReader {
         if self.has_text && !self.rules.after_text {
             let text = self.held.take();
             self.emit_text(text, sink);
-        } else if !self.open(self.rules.unmarked && !self.has_text) {
+        } else if !self.open(self.rules.unmarked && !self.has_text, self.rules.openers()) {
             self.release(sink);
         }
     }
 
     fn between(&mut self, c: char, sink: &mut Sink) {
         self.held.push(c);
-        if self.open(true) {
+        let CallFormat { openers, closers, notation, .. } = *self.rules.format;
+        // Python's calls have only a comma between them.
+        if let Some(rest) = self.held.trimmed().strip_prefix(',').filter(|_| notation == Notation::Python) {
+            if c == ']' {
+                self.held = Held::default();
+            } else if !(rest.is_empty() || c.is_whitespace()) {
+                self.state = State::Header(String::new());
+                if self.header(c) == Progress::Broken {
+                    self.release(sink);
+                }
+            }
             return;
         }
-        let mut markers = self.rules.openers().iter().chain(&[TOOL_CALL_END]);
+        if self.open(true, openers) {
+            return;
+        }
         match self.held.trimmed() {
-            "," | ";" | "]" | "}" | TOOL_CALL_END => self.held = Held::default(),
-            start if markers.any(|marker| marker.starts_with(start)) => {}
+            "," | ";" | "]" | "}" => self.held = Held::default(),
+            closer if closers.contains(&closer) => self.held = Held::default(),
+            start if openers.iter().chain(closers).any(|marker| marker.starts_with(start)) => {}
             _ => self.release(sink),
         }
     }
 
     /// Starts on a call if what is held opens one.
-    fn open(&mut self, unmarked: bool) -> bool {
+    fn open(&mut self, unmarked: bool, openers: &[&str]) -> bool {
         self.state = match self.held.trimmed() {
             "{" if unmarked => State::Json(JsonCall::default()),
-            opener if !self.rules.openers().contains(&opener) => return false,
-            FUNCTION => State::Tagged(TaggedCall::default()),
+            opener if !openers.contains(&opener) => return false,
+            FUNCTION => State::Tagged(TaggedCall::new(self.rules.format.tags)),
             _ => State::Header(String::new()),
         };
         true
@@ -190,70 +203,34 @@ impl CallReader {
 
     fn header(&mut self, c: char) -> Progress {
         let State::Header(header) = &mut self.state else { return Progress::Broken };
-        let format = self.rules.format;
-        match (header.as_str(), c) {
-            ("" | "[", _) if c.is_whitespace() => {}
-            ("" | "[", '{') => self.state = State::Json(JsonCall::default()),
-            ("", '[') => header.push(c),
-            (head, '{') if format.reads_named => {
-                let head = head.trim_end();
-                let head = head.strip_suffix(ARGS).unwrap_or(head);
-                let (name, id) = head.split_once(CALL_ID).unwrap_or((head, ""));
-                if !id.chars().all(char::is_alphanumeric) {
-                    return Progress::Broken;
-                }
-                self.partial.name = Some(name.trim_end().to_owned());
-                let mut call = JsonCall::bare_arguments();
-                call.push(c, &mut self.partial);
-                self.state = State::Json(call);
-            }
-            _ => {
-                header.push(c);
-                let plausible = match format.body {
-                    CallBody::Tagged => FUNCTION.starts_with(header.as_str()),
-                    _ => format.reads_named && header.len() <= MAX_HEADER,
-                };
-                if !plausible {
-                    return Progress::Broken;
-                } else if header == FUNCTION && format.body == CallBody::Tagged {
-                    self.state = State::Tagged(TaggedCall::default());
-                }
-            }
-        }
+        let Some(next) = header::read(std::mem::take(header), c, &mut self.partial, &self.rules) else {
+            return Progress::Broken;
+        };
+        self.state = next;
         Progress::More
-    }
-
-    /// Sends as much of the call as can be trusted.
-    fn send(&mut self, sink: &mut Sink) {
-        let partial = &mut self.partial;
-        let Some(name) = partial.name.as_ref().filter(|_| !partial.sent) else { return };
-        let threshold = if self.rules.enforced { 0 } else { UNCHECKED_BYTES };
-        if !partial.opened && (partial.has_arguments || partial.arguments.len() > threshold) {
-            partial.opened = true;
-            sink.push(Event::CallOpened { index: self.calls, id: fresh_id(), name: name.clone() });
-        }
-        if partial.opened {
-            self.held = Held::default();
-            let fragment = std::mem::take(&mut partial.arguments);
-            sink.push(Event::Arguments { index: self.calls, fragment });
-            partial.sent = partial.has_arguments;
-            self.calls += usize::from(partial.sent);
-        }
     }
 
     /// Gives up on the call being read, at the character `c` or at the end of the reply. What has not
     /// been sent as a call goes on as text.
     fn abandon(&mut self, c: Option<char>, sink: &mut Sink) {
-        let partial = std::mem::take(&mut self.partial);
+        let mut partial = std::mem::take(&mut self.partial);
         let state = std::mem::replace(&mut self.state, State::Between);
         if !partial.opened {
             c.into_iter().for_each(|c| self.held.push(c));
-            return self.release(sink);
+            self.release(sink);
+            // The call may have ended at the opener of another.
+            self.open(false, self.rules.openers());
+            return;
         }
         let mut rest = self.held.take();
         if !partial.sent {
-            if let State::Tagged(call) = &state {
-                rest.push_str(&call.text);
+            partial.send(&mut self.calls, self.rules.enforced, sink);
+            match &state {
+                // A forced reply has no text, even where the token limit cuts a value off.
+                _ if self.rules.forced => {}
+                State::Tagged(call) => rest.push_str(&call.text),
+                State::Literal(call) => rest.push_str(call.pending()),
+                _ => {}
             }
             self.calls += 1;
             self.broke_off = true;
@@ -275,10 +252,4 @@ impl CallReader {
         self.has_text |= !text.is_empty();
         sink.push(Event::Text(text));
     }
-}
-
-/// `call_` and eight letters or digits, the form that Ollama's clients know, and OpenAI's accept.
-fn fresh_id() -> String {
-    let characters = std::iter::repeat_with(|| char::from_digit(rand::random_range(0..36), 36));
-    "call_".chars().chain(characters.flatten().take(8)).collect()
 }

@@ -1,6 +1,7 @@
-//! Gives the untyped values of Qwen3-Coder's calls the types that their schema asks for.
+//! Gives the untyped values of tagged calls the types that their schema asks for.
 
 use serde_json::Value;
+use tengen_prompt::formats::Tags;
 
 use crate::grammar::{Kinds, plain_text};
 
@@ -25,8 +26,8 @@ impl ValueEncoding {
     }
 
     /// The encoding that a grammar for a rewritten `schema` enforces.
-    pub fn enforced(schema: &Value, root: &Value) -> Self {
-        if plain_text(schema, root).is_some() { Self::of(schema, root) } else { Self::Json }
+    pub fn enforced(schema: &Value, root: &Value, tags: &Tags) -> Self {
+        if plain_text(schema, root, tags.value_ends).is_some() { Self::of(schema, root) } else { Self::Json }
     }
 
     pub fn may_be_json(self) -> bool {

@@ -2,14 +2,16 @@
 
 use serde_json::{Value, json};
 use tengen_prompt::CallPlan;
-use tengen_prompt::formats::{
-    ARGS, CALL_ID, CallBody, CallFormat, FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END, VALUE_ENDS,
-};
+use tengen_prompt::formats::{ARGS, CALL_ID, CallBody, CallFormat, Notation, Tags};
 
 use super::analysis::required;
-use super::lark::{ANYTHING, Lark, literal};
-use super::references::resolve;
-use super::{Kinds, Schema};
+use super::lark::{Lark, literal};
+use super::schema::MAX_COPIED_BYTES;
+use super::strings::plain_text;
+use super::{Schema, literals};
+
+/// Some of GLM's models put one between tags, and some do not.
+const LINE_BREAK: &str = r#""\n"?"#;
 
 /// The calls that follow the first one's opener.
 pub(super) fn calls(lark: &mut Lark, plan: &CallPlan, schemas: &[Schema]) -> String {
@@ -17,32 +19,57 @@ pub(super) fn calls(lark: &mut Lark, plan: &CallPlan, schemas: &[Schema]) -> Str
     let options: Vec<_> =
         functions.map(|(function, schema)| call(lark, format, &function.name, schema)).collect();
     let call = lark.rule(&options.join(" | "));
-    let [before, after] =
-        format.list.map(|[start, end]| [format!("/{start}/"), literal(end)]).unwrap_or_default();
-    let more = if plan.several { format!("({} {call})*", literal(format.separator)) } else { String::new() };
-    lark.rule(&format!("{before} {call} {more} {after}"))
+    let [start, end] = format.list.unwrap_or_default();
+    let start = if start.is_empty() { String::new() } else { format!("/{start}/") };
+    let gap = if format.body == CallBody::Tagged && !format.tags.padded { LINE_BREAK } else { "" };
+    let separator = literal(format.separator);
+    let more = if plan.several { format!("({gap} {separator} {call})*") } else { String::new() };
+    lark.rule(&format!("{start} {call} {more} {}", literal(end)))
 }
 
 fn call(lark: &mut Lark, format: &CallFormat, name: &str, schema: &Schema) -> String {
     let [before, after] = format.around;
-    let tagged = (format.body == CallBody::Tagged).then(|| tagged_parameters(lark, schema)).flatten();
-    let (head, tail) = match format.body {
-        _ if tagged.is_some() => {
-            (literal(&format!("{before}{FUNCTION}{name}>\n")), format!("{FUNCTION_END}{after}"))
-        }
-        CallBody::Json | CallBody::Tagged => (
-            literal(&format!("{before}{{\"name\": {}, \"arguments\": ", Value::from(name))),
-            format!("}}{after}"),
-        ),
-        CallBody::Named => {
-            let id = format!("({} /[a-zA-Z0-9]{{9}}/)?", literal(CALL_ID));
-            (lark.terminal(&format!("{} {id} {}", literal(name), literal(ARGS))), String::new())
-        }
+    let own = match format.body {
         // With no marker before it, a call must be cut into the same lexemes as an answer in JSON.
         CallBody::BareJson => return lark.json(whole_call(name, schema)),
+        CallBody::Tagged => tagged(lark, format, name, schema),
+        CallBody::Named => named(lark, format, name, schema),
+        CallBody::Json => None,
     };
-    let arguments = tagged.unwrap_or_else(|| lark.json(schema.json.clone()));
-    format!("{head} {arguments} {}", literal(&tail))
+    own.unwrap_or_else(|| {
+        let head = literal(&format!("{before}{{\"name\": {}, \"arguments\": ", Value::from(name)));
+        format!("{head} {} {}", lark.json(schema.json.clone()), literal(&format!("}}{after}")))
+    })
+}
+
+/// `None` if Python's keywords cannot express the schema. The call is then written as JSON, which is read too.
+fn named(lark: &mut Lark, format: &CallFormat, name: &str, schema: &Schema) -> Option<String> {
+    let [before, after] = format.around;
+    let arguments = match format.notation {
+        Notation::Json => None,
+        Notation::Python => Some(literals::arguments(lark, format.notation, schema)?),
+        notation => literals::arguments(lark, notation, schema),
+    };
+    let arguments = arguments.unwrap_or_else(|| lark.json(schema.json.clone()));
+    let head = if format.reads_named {
+        let id = format!("({} /[a-zA-Z0-9]{{9}}/)?", literal(CALL_ID));
+        lark.terminal(&format!("{} {id} {}", literal(name), literal(ARGS)))
+    } else {
+        literal(&format!("{before}{name}{}", format.after_name))
+    };
+    Some(format!("{head} {arguments} {}", literal(after)))
+}
+
+fn tagged(lark: &mut Lark, format: &CallFormat, name: &str, schema: &Schema) -> Option<String> {
+    let (parameters, [before, after]) = (tagged_parameters(lark, format.tags, schema)?, format.around);
+    let end = format.tags.end;
+    Some(match format.tags.name {
+        Some([open, close]) => {
+            let (head, tail) = (format!("{before}{open}{name}{close}\n"), format!("{end}{after}"));
+            format!("{} {parameters} {}", literal(&head), literal(&tail))
+        }
+        None => format!("{} {LINE_BREAK} {parameters} {}", literal(name), literal(end)),
+    })
 }
 
 fn whole_call(name: &str, schema: &Schema) -> Value {
@@ -58,9 +85,7 @@ fn whole_call(name: &str, schema: &Schema) -> Value {
 }
 
 /// `None` if tags cannot express the schema. The call is then written as JSON, which is read too.
-fn tagged_parameters(lark: &mut Lark, schema: &Schema) -> Option<String> {
-    /// Each parameter is compiled with its own copy of the definitions that it uses.
-    const MAX_COPIED_BYTES: usize = 4 << 20;
+fn tagged_parameters(lark: &mut Lark, tags: &Tags, schema: &Schema) -> Option<String> {
     let keywords = schema.json.as_object()?;
     let properties: Vec<_> = schema.json["properties"].as_object().into_iter().flatten().collect();
     let known = ["type", "properties", "required", "additionalProperties", "$defs"];
@@ -68,56 +93,26 @@ fn tagged_parameters(lark: &mut Lark, schema: &Schema) -> Option<String> {
         && schema.json["additionalProperties"] == false
         && required(&schema.json).all(|name| schema.json["properties"].get(name).is_some())
         && properties.iter().all(|(name, value)| {
-            **value != false && name.len() < 256 && name.trim() == *name && !name.contains(['>', '\n'])
+            let ends_early = name.contains(tags.key[1]) || name.contains('\n');
+            **value != false && name.len() < 256 && name.trim() == *name && !ends_early
         })
         && properties.len() * schema.json["$defs"].to_string().len() <= MAX_COPIED_BYTES;
 
     let parameter = |(name, value): (&String, &Value)| {
-        let end = literal(&format!("\n{PARAMETER_END}\n"));
-        let value = match plain_text(value, &schema.json) {
+        let Tags { key: [open, close], value: [start, end], padded, .. } = *tags;
+        let (key, end, gap) = match padded {
+            true => (literal(&format!("{open}{name}{close}\n")), literal(&format!("\n{end}\n")), ""),
+            false => {
+                let key = literal(&format!("{open}{name}{close}"));
+                (format!("{key} {LINE_BREAK} {}", literal(start)), literal(end), LINE_BREAK)
+            }
+        };
+        let value = match plain_text(value, &schema.json, tags.value_ends) {
             Some(text) => lark.terminal(&format!("({text}) {end}")),
             None => format!("{} {end}", lark.json(schema.part(value))),
         };
         let optional = if required(&schema.json).any(|required| required == name) { "" } else { "?" };
-        format!("({} {value}){optional}", literal(&format!("{PARAMETER}{name}>\n")))
+        format!("({key} {value} {gap}){optional}")
     };
     expressible.then(|| properties.into_iter().map(parameter).collect::<Vec<_>>().join(" "))
-}
-
-/// A terminal for the strings of a rewritten schema as Qwen3-Coder writes them, without quotes.
-/// `None` if the schema allows more than strings and null, or asks more of a string than its length.
-pub(crate) fn plain_text(schema: &Value, root: &Value) -> Option<String> {
-    let nullable = match Kinds::of(schema, root) {
-        Kinds::STRING => false,
-        kinds if kinds == Kinds::STRING.or(Kinds::NULL) => true,
-        _ => return None,
-    };
-    let keywords = unwrapped(schema, root).as_object()?;
-    let has_only = |allowed: &[&str]| keywords.keys().all(|keyword| allowed.contains(&keyword.as_str()));
-    let listed = keywords.get("const").map(std::slice::from_ref);
-    if let Some(values) = listed.or(keywords.get("enum").and_then(Value::as_array).map(Vec::as_slice)) {
-        let texts: Vec<&str> =
-            values.iter().filter_map(Value::as_str).chain(nullable.then_some("null")).collect();
-        let plain = has_only(&["type", if listed.is_some() { "const" } else { "enum" }])
-            && texts.iter().all(|text| !text.is_empty() && !VALUE_ENDS.iter().any(|end| text.contains(end)));
-        return plain.then(|| texts.into_iter().map(literal).collect::<Vec<_>>().join(" | "));
-    }
-    let bound = |keyword| keywords.get(keyword).map(Value::to_string);
-    let (least, most) = (bound("minLength").unwrap_or("0".into()), bound("maxLength").unwrap_or_default());
-    let ends = VALUE_ENDS.map(literal).join(" | ");
-    has_only(&["type", "minLength", "maxLength"])
-        .then(|| format!("/(?s:.{{{least},{most}}})/ & ~({ANYTHING} ({ends}) {ANYTHING})"))
-}
-
-/// Looks through references, and through the `anyOf` that makes a schema nullable.
-fn unwrapped<'a>(schema: &'a Value, root: &'a Value) -> &'a Value {
-    let inner = |schema: &&'a Value| {
-        let (keyword, value) = schema.as_object().filter(|keywords| keywords.len() == 1)?.iter().next()?;
-        match (keyword.as_str(), value.as_array().map(Vec::as_slice)) {
-            ("$ref", _) => resolve(value.as_str()?, root),
-            ("anyOf", Some([text, null])) if null["type"] == "null" => Some(text),
-            _ => None,
-        }
-    };
-    std::iter::successors(Some(schema), inner).take(8).last().unwrap_or(schema)
 }

@@ -14,6 +14,7 @@ const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,16}";
 pub(super) struct Lark {
     rules: Vec<String>,
     schemas: Vec<GrammarWithLexer>,
+    reserved: usize,
 }
 
 impl Lark {
@@ -22,13 +23,27 @@ impl Lark {
         self.define("rule", "", body)
     }
 
+    /// Names a rule whose body `fill` gives later, so that it can refer to itself.
+    pub fn reserve(&mut self) -> String {
+        self.reserved += 1;
+        format!("value{}", self.reserved)
+    }
+
+    pub fn fill(&mut self, rule: &str, body: &str) {
+        self.rules.push(format!("{rule}: {body}"));
+    }
+
     pub fn terminal(&mut self, body: &str) -> String {
         self.define("TERMINAL", "", body)
     }
 
     /// `text`, which is a terminal, up to the first `marker` and including it.
     pub fn through(&mut self, text: &str, marker: &str) -> String {
-        self.define("through", "[lazy]", &format!("({text}) {}", literal(marker)))
+        self.through_any(text, &[marker])
+    }
+
+    pub fn through_any(&mut self, text: &str, markers: &[&str]) -> String {
+        self.define("through", "[lazy]", &format!("({text}) {}", any_of(markers)))
     }
 
     pub fn json(&mut self, schema: Value) -> String {
@@ -51,6 +66,10 @@ impl Lark {
         self.rules.push(format!("{name}{attributes}: {body}"));
         name
     }
+}
+
+pub(super) fn any_of(texts: &[&str]) -> String {
+    format!("({})", texts.iter().copied().map(literal).collect::<Vec<_>>().join(" | "))
 }
 
 pub(super) fn literal(text: &str) -> String {

@@ -4,31 +4,35 @@ mod analysis;
 mod builder;
 mod cache;
 mod calls;
+mod channels;
 mod cost;
 mod diagnose;
 mod keywords;
 mod kinds;
 mod lark;
+mod literals;
 mod matcher;
 mod references;
 mod schema;
+mod strings;
 mod trial;
 
 pub(crate) use builder::Builder;
 pub use builder::{Attempt, Effort};
-pub(crate) use calls::plain_text;
 use cost::{MAX_COST, cost};
 pub(crate) use kinds::Kinds;
-use lark::{ANYTHING, Lark, literal};
+use lark::{ANYTHING, Lark, any_of, literal};
+pub(crate) use literals::NOT_IN_KEYS;
 use llguidance::api::TopLevelGrammar;
 pub use matcher::Matcher;
 pub(crate) use schema::Schema;
 use serde_json::{Value, json};
+pub(crate) use strings::plain_text;
 use tengen_prompt::CallPlan;
 use tengen_prompt::formats::{CallBody, ReasoningFormat};
 pub use trial::run_trials;
 
-use crate::reasoning::Thinking;
+use crate::thinking::Thinking;
 use crate::{Error, Result};
 
 const MAX_REGEX_BYTES: usize = 64 << 10;
@@ -50,6 +54,8 @@ pub(crate) struct Grammar<'a> {
     /// The grammar of the answer starts where thinking ends.
     pub thinking: Thinking,
     pub reasoning: &'a ReasoningFormat,
+    /// The tokenizer has the first marker of `reasoning` as one token.
+    pub knows_markers: bool,
     /// The reply's first space never reaches the client.
     pub strips_space: bool,
 }
@@ -67,16 +73,20 @@ impl Grammar<'_> {
         self.check_cost(answer.as_ref())?;
 
         let mut lark = Lark::default();
-        let mut options = Vec::from_iter(self.calls.map(|calls| self.calls(calls, &mut lark)));
-        if self.calls.is_none_or(|calls| !calls.required) {
-            if let Some(Format::Regex(pattern)) = self.format {
-                options.push(self.regex(pattern, &mut lark)?);
-            }
-            if let Some(schema) = &answer {
-                options.push(format!("{} {}", self.space(), lark.json(schema.json.clone())));
-            }
-        }
-        let start = format!("{} ({})", self.reasoning_block(&mut lark), options.join(" | "));
+        let formatted = match (self.format, &answer) {
+            _ if self.calls.is_some_and(|calls| calls.required) => None,
+            (Some(Format::Regex(pattern)), _) => Some(self.regex(pattern, &mut lark)?),
+            (_, Some(schema)) => Some(format!("{} {}", self.space(), lark.json(schema.json.clone()))),
+            _ => None,
+        };
+        let start = if self.reasoning.channels {
+            let calls = self.calls.map(|calls| (calls, self.arguments));
+            channels::reply(&mut lark, self.thinking, self.knows_markers, calls, formatted)
+        } else {
+            let calls = self.calls.map(|calls| self.calls(calls, &mut lark));
+            let options: Vec<String> = calls.into_iter().chain(formatted).collect();
+            format!("{} ({})", self.reasoning_block(&mut lark), options.join(" | "))
+        };
         Ok((lark.finish(&start), answer))
     }
 
@@ -103,7 +113,11 @@ impl Grammar<'_> {
     fn reasoning_block(&self, lark: &mut Lark) -> String {
         let mut rest = || format!(r"{} /\n{{1,2}}/?", lark.through(ANYTHING, self.reasoning.close));
         match self.thinking {
-            Thinking::Possible => format!("({} {})?", literal(self.reasoning.open), rest()),
+            Thinking::Possible => {
+                let open = self.reasoning.open;
+                let line = self.reasoning.on_new_line.then(|| format!("| {}", literal(&format!("\n{open}"))));
+                format!("(({} {}) {})?", literal(open), line.unwrap_or_default(), rest())
+            }
             Thinking::Open => rest(),
             Thinking::Over => String::new(),
         }
@@ -124,10 +138,10 @@ impl Grammar<'_> {
 
     fn calls(&self, calls: &CallPlan, lark: &mut Lark) -> String {
         let body = calls::calls(lark, calls, self.arguments);
-        let opener = calls.format.openers[0];
+        let openers = calls.format.outer_openers();
         let unmarked = calls.format.body == CallBody::BareJson;
         if calls.required || self.format.is_some() {
-            return format!("{} {}{} {body}", self.space(), literal(opener), if unmarked { "?" } else { "" });
+            return format!("{} {}{} {body}", self.space(), any_of(openers), if unmarked { "?" } else { "" });
         }
 
         // Text is free up to an opener. It cannot start as reasoning or a call would.
@@ -137,7 +151,7 @@ impl Grammar<'_> {
             reserved.map(|start| format!(r" & ~(/\s*/ {} {ANYTHING})", literal(start))).collect();
         let text = lark.terminal(&format!("{ANYTHING}{exclusions}"));
         let at_once = if unmarked { format!("| {body}") } else { String::new() };
-        format!("{text} | {} {body} {at_once}", lark.through(&text, opener))
+        format!("{text} | {} {body} {at_once}", lark.through_any(&text, openers))
     }
 
     /// Turns the compiler's `reason` into an error that says where the request is at fault.

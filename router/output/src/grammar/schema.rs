@@ -15,6 +15,8 @@ use super::{Kinds, keywords};
 const MAX_SUBSCHEMAS: usize = 10_000;
 const MAX_DEFINITIONS: usize = 1_000;
 const MAX_BYTES: usize = 1 << 20;
+/// The most bytes in all parts of a schema that are compiled alone, each with its own copy of the definitions.
+pub(super) const MAX_COPIED_BYTES: usize = 4 << 20;
 
 const DEFINITIONS: &str = "#/$defs/";
 const COMBINATORS: [&str; 4] = ["allOf", "anyOf", "oneOf", "$ref"];

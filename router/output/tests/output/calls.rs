@@ -9,6 +9,10 @@ use tengen_output::{Event, Reply, ReplyPlan, ReplySettings, Stop, ToolSettings};
 use crate::model::*;
 
 fn offering(source: &str, parallel: bool) -> ReplyPlan {
+    offering_to(&BYTE_LEVEL, source, parallel)
+}
+
+pub fn offering_to(model: &Model, source: &str, parallel: bool) -> ReplyPlan {
     let typed = json!({
         "properties": {
             "text": {"type": "string"},
@@ -21,10 +25,10 @@ fn offering(source: &str, parallel: bool) -> ReplyPlan {
     });
     let settings = ToolSettings { parallel, ..ToolSettings::default() };
     let chat = chat(source, &[tool("f", typed), tool("g.h", Value::Null)], &settings).unwrap();
-    BYTE_LEVEL.plan(ReplySettings { chat, ..ReplySettings::default() })
+    model.plan(ReplySettings { chat, ..ReplySettings::default() })
 }
 
-fn calls(reply: &Reply) -> Vec<(&str, &str)> {
+pub fn calls(reply: &Reply) -> Vec<(&str, &str)> {
     reply.calls.iter().map(|call| (call.name.as_str(), call.arguments.as_str())).collect()
 }
 
@@ -221,7 +225,7 @@ fn hostile() -> impl Strategy<Value = String> {
     vec(piece, 0..24).prop_map(|pieces| pieces.concat())
 }
 
-fn json_value() -> impl Strategy<Value = Value> {
+pub fn json_value() -> impl Strategy<Value = Value> {
     let text = vec(select(HOSTILE), 0..4).prop_map(|pieces| Value::from(pieces.concat()));
     let leaf = prop_oneof![
         any::<Option<bool>>().prop_map(Value::from),

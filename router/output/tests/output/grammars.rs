@@ -34,7 +34,7 @@ fn check_keyword(schema: Value, expected: &str) {
     check_refused(Format::Schema(whole), expected);
 }
 
-fn calling(
+pub fn calling(
     model: &Model,
     source: &str,
     tools: &[Value],
@@ -264,7 +264,7 @@ fn the_constraint_starts_after_the_thinking() {
     check_plan(&thinking("", ""), &["{}"], &["<think></think>{}"]);
 }
 
-fn weather() -> Value {
+pub fn weather() -> Value {
     let properties = json!({
         "city": {"type": "string", "minLength": 1},
         "unit": {"$ref": "#/$defs/unit"},
@@ -280,7 +280,7 @@ fn weather() -> Value {
     )
 }
 
-fn fits_weather(arguments: &Value) -> bool {
+pub fn fits_weather(arguments: &Value) -> bool {
     let length = |name: &str| arguments[name].as_str().map(|text| text.chars().count());
     let tags = arguments
         .get("tags")

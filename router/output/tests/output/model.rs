@@ -48,7 +48,10 @@ const WORDS: [&str; 22] = [
     "\n</parameter>\n",
 ];
 
-pub static BYTE_LEVEL: LazyLock<Model> = LazyLock::new(|| {
+pub static BYTE_LEVEL: LazyLock<Model> = LazyLock::new(|| byte_level(&SPECIAL));
+
+/// The first of the `special` tokens is the end of a sequence.
+pub fn byte_level(special: &[&str]) -> Model {
     let mut unprintable = (0x100..).filter_map(char::from_u32);
     let printable = |byte| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..=0xFF);
     let letter = |byte| if printable(byte) { char::from(byte) } else { unprintable.next().unwrap() };
@@ -56,8 +59,8 @@ pub static BYTE_LEVEL: LazyLock<Model> = LazyLock::new(|| {
     let spell = |word: &&str| word.bytes().map(|byte| alphabet[usize::from(byte)]).collect();
     let words = WORDS.iter().filter(|word| word.len() > 1).map(spell);
     let decoder = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true});
-    Model::new(alphabet.iter().map(char::to_string), words, decoder)
-});
+    Model::new(alphabet.iter().map(char::to_string), special, words, decoder)
+}
 
 pub static SENTENCEPIECE: LazyLock<Model> = LazyLock::new(|| {
     let decoder = json!({"type": "Sequence", "decoders": [
@@ -77,18 +80,23 @@ pub struct Model {
 impl Model {
     pub fn sentencepiece(decoder: Value) -> Self {
         let words = WORDS.iter().map(|word| word.replace(' ', "▁"));
-        Self::new((0..=255).map(|byte| format!("<0x{byte:02X}>")), words, decoder)
+        Self::new((0..=255).map(|byte| format!("<0x{byte:02X}>")), &SPECIAL, words, decoder)
     }
 
     /// Ids 0 to 255 are the bytes.
-    fn new(bytes: impl Iterator<Item = String>, words: impl Iterator<Item = String>, decoder: Value) -> Self {
-        let pieces = bytes.chain(SPECIAL.map(String::from)).chain(words);
+    fn new(
+        bytes: impl Iterator<Item = String>,
+        special: &[&str],
+        words: impl Iterator<Item = String>,
+        decoder: Value,
+    ) -> Self {
+        let pieces = bytes.chain(special.iter().map(ToString::to_string)).chain(words);
         let vocab: Map<String, Value> = pieces.zip((0..).map(Value::from)).collect();
-        let added = SPECIAL.map(|token| {
+        let added = special.iter().map(|&token| {
             json!({"id": vocab[token], "content": token, "special": true,
                    "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
         });
-        let file = json!({"added_tokens": added, "decoder": decoder, "model": {"type": "BPE", "vocab": vocab, "merges": []}});
+        let file = json!({"added_tokens": added.collect::<Value>(), "decoder": decoder, "model": {"type": "BPE", "vocab": vocab, "merges": []}});
         let tokenizer = Arc::new(Tokenizer::from_bytes(file.to_string()).unwrap());
         Self { planner: Planner::new(tokenizer.clone(), &[EOS]), tokenizer }
     }
@@ -142,7 +150,10 @@ impl Model {
         let (mut random, mut matcher) = (StdRng::seed_from_u64(seed), plan.matcher().unwrap());
         let closes = |id: &u32| {
             let text = self.planner.vocabulary().text(*id);
-            *id == EOS || text.contains("</") || text.starts_with(['"', ',', ']', '}', '\n'])
+            *id == EOS
+                || text.contains("</")
+                || text == "<|\"|>"
+                || text.starts_with(['"', ',', ']', '}', '\n'])
         };
         let mut ids = Vec::new();
         while ids.last() != Some(&EOS) {

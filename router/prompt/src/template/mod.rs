@@ -2,9 +2,12 @@
 
 mod legacy;
 mod probe;
+mod repairs;
+mod switches;
 mod variables;
 
 pub(crate) use probe::TemplateCapabilities;
+pub(crate) use repairs::Repairs;
 use serde_json::{Map, Value};
 use tengen_jinja as jinja;
 use tengen_jinja::Text;

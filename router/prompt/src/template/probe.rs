@@ -5,8 +5,11 @@ use std::cell::Cell;
 use serde_json::{Map, Value};
 use tengen_jinja::{Origin, Text};
 
+use super::repairs::{Preamble, Repairs};
+use super::switches::EFFORTS;
 use super::{Context, Program, Template};
-use crate::tools::{OFFERED, sample_chat};
+use crate::formats::ReasoningFormat;
+use crate::tools::{OFFERED, RESULT, sample_chat};
 use crate::turns::Annotated;
 use crate::{Chunk, Content, Conversation, Error, Image, Message, Role};
 
@@ -27,6 +30,11 @@ pub(crate) struct TemplateCapabilities {
     pub marks_images: bool,
     /// The text that it wrote in the probes. Unlike its literals, this has the markers that it builds from roles.
     pub written: String,
+    pub reasoning: Option<&'static ReasoningFormat>,
+    /// The values of `reasoning_effort` that it takes. Empty if it takes all, or reads none.
+    pub efforts: Vec<&'static str>,
+    /// What past turns with reasoning or with text before their calls need.
+    pub repairs: Repairs,
 }
 
 /// The form of content that a template reads.
@@ -41,16 +49,19 @@ pub(crate) enum ContentFormat {
 pub(super) fn probe_capabilities(template: &mut Template, named_tokens: &Map<String, Value>) {
     // A request can bring a template, so one that runs away gets a single budget, not one for each probe.
     let ran_away = Cell::new(false);
-    let render = |template: &Template, conversation: Conversation| {
+    let repaired = |template: &Template, conversation: Conversation, repairs: Repairs| {
         if ran_away.get() {
             return None;
         }
         let now = jiff::civil::date(2026, 1, 1).into();
         let context = Context { conversation: &conversation, named_tokens, image_marker: "<image>", now };
-        let rendered = template.render(&Annotated::new(&conversation, 0).turns, context);
+        let mut turns = Annotated::new(&conversation, 0).turns;
+        repairs.apply(&mut turns, &[]);
+        let rendered = template.render(&turns, context);
         ran_away.set(matches!(rendered, Err(Error::Runaway(_))));
         rendered.ok()
     };
+    let render = |template: &Template, conversation| repaired(template, conversation, Repairs::default());
     let user = |chunks| {
         Conversation::new(vec![Message { content: Content::Chunks(chunks), ..Message::new(Role::User, "") }])
     };
@@ -100,6 +111,48 @@ pub(super) fn probe_capabilities(template: &mut Template, named_tokens: &Map<Str
         let own_text = text.runs().map(|(run, origin)| origin.piece().map_or(run, |_| "\0"));
         template.capabilities.written.extend(own_text);
     }
+
+    let reasoning =
+        ReasoningFormat::recognise(&[template.literals(), &template.capabilities.written].concat());
+    template.capabilities.reasoning = reasoning;
+    if template.is_standard() {
+        template.capabilities.repairs = needed_repairs(|chat, repairs| repaired(template, chat, repairs));
+    }
+    if template.reads("reasoning_effort") {
+        let takes = |effort: &&str| {
+            let kwargs = Map::from_iter([("reasoning_effort".into(), (*effort).into())]);
+            render(template, Conversation { kwargs, ..user(vec![word()]) }).is_some()
+        };
+        let taken: Vec<_> = EFFORTS.into_iter().filter(takes).collect();
+        let listed = reasoning.map_or(&[][..], |format| format.efforts);
+        template.capabilities.efforts = if taken.len() < EFFORTS.len() { taken } else { listed.into() };
+    }
+}
+
+fn needed_repairs(render: impl Fn(Conversation, Repairs) -> Option<Text>) -> Repairs {
+    let calling = |text: &str, reasoning: Option<&str>| {
+        let mut chat = tool_round_trip();
+        (chat.messages[1].content, chat.messages[1].reasoning) =
+            (Content::Text(text.into()), reasoning.map(String::from));
+        chat
+    };
+    let as_sent = |chat| render(chat, Repairs::default());
+    let shown = |text: Option<Text>| text.is_some_and(|text| text.contains(WORD) && unquoted(text));
+    let as_chunk = Repairs { reasoning_as_chunk: true, ..Repairs::default() };
+    if !shown(as_sent(calling("", Some(WORD)))) {
+        return if shown(render(calling("", Some(WORD)), as_chunk)) { as_chunk } else { Repairs::default() };
+    }
+    let Some(with_text) = as_sent(calling(WORD, None)) else { return Repairs::default() };
+    let after_result = with_text.find(RESULT).is_some_and(|result| with_text.find(WORD) > Some(result));
+    let unprompted = Conversation { add_generation_prompt: Some(false), ..calling(WORD, None) };
+    let preamble = if as_sent(calling(WORD, Some(WORD))).is_none() {
+        Preamble::Refused
+    } else if after_result && as_sent(unprompted) == Some(with_text) {
+        Preamble::Misplaced
+    } else {
+        Preamble::Kept
+    };
+    Repairs { preamble, ..Repairs::default() }
 }
 
 /// Quotes around the word mean that the template printed the whole list of parts, not their text.

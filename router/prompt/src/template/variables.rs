@@ -75,7 +75,8 @@ fn content(turn: &Turn, format: ContentFormat, image_marker: &str) -> Result<Val
         ContentFormat::Parts => true,
         ContentFormat::Both => turn.images().next().is_some() || (turn.listed && is_chat_turn),
     };
-    if !as_list {
+    let reasoning = turn.reasoning.as_ref().filter(|text| turn.reasoning_as_chunk && !text.is_empty());
+    if !as_list && reasoning.is_none() {
         return Ok(turn.flattened(image_marker).into());
     }
     let parts = turn.parts.iter().map(|part| match part {
@@ -86,7 +87,10 @@ fn content(turn: &Turn, format: ContentFormat, image_marker: &str) -> Result<Val
             Value::dict([("type".into(), Text::new("image", Origin::Placeholder(*image)).into())])
         }
     });
-    Value::list(parts.collect::<Result<_>>()?)
+    let thinking = reasoning.map(|text| {
+        Value::dict([("type".into(), "thinking".into()), ("thinking".into(), text.clone().into())])
+    });
+    Value::list(thinking.into_iter().chain(parts).collect::<Result<_>>()?)
 }
 
 fn tool_call(call: &ToolCall, origin: Origin, capabilities: &TemplateCapabilities) -> Result<Value> {

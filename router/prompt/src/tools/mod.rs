@@ -5,10 +5,12 @@ mod functions;
 mod ids;
 mod polyfill;
 mod probe;
+mod spelling;
 
 pub use functions::Function;
 pub use probe::ProbedTemplate;
-pub(crate) use probe::{OFFERED, ToolProbes, ToolSupport, sample_chat};
+pub(crate) use probe::{OFFERED, RESULT, ToolProbes, ToolSupport, sample_chat};
+pub(crate) use spelling::{spell_calls, spell_tools};
 
 use crate::formats::{CallFormat, REASONING_FORMATS, ReasoningFormat};
 use crate::{Conversation, Result, Role};
@@ -68,13 +70,15 @@ pub fn plan_chat(
     tools: &ToolSettings,
     template: ProbedTemplate,
 ) -> Result<ChatPlan> {
-    plan(chat, tools, template.source, |chat| ToolSupport::probe(chat, &template))
+    // The caller's template gets strings, so markup must be written into them here.
+    let support = |chat: &Conversation| ToolSupport { spells: false, ..ToolSupport::probe(chat, &template) };
+    plan(chat, tools, ReasoningFormat::recognise(template.source), support)
 }
 
 pub(crate) fn plan(
     conversation: &mut Conversation,
     settings: &ToolSettings,
-    source: &str,
+    reasoning: Option<&'static ReasoningFormat>,
     support: impl FnOnce(&Conversation) -> ToolSupport,
 ) -> Result<ChatPlan> {
     let functions = functions::callable(&conversation.tools, &settings.choice)?;
@@ -82,7 +86,6 @@ pub(crate) fn plan(
         conversation.tools.clear();
     }
     let continues = conversation.continues();
-    let reasoning = REASONING_FORMATS.iter().find(|format| source.contains(format.open));
     let mut plan = ChatPlan {
         calls: None,
         continued: conversation.messages.last().filter(|_| continues).map(|last| last.content.text()),
@@ -96,20 +99,20 @@ pub(crate) fn plan(
 
     let support = support(conversation);
     ids::assign(&mut conversation.messages, support.short_ids);
-    if !support.shows_calls {
+    if !support.shows_calls && !support.spells_calls() {
         // Written as text, a last message with calls would look like one to continue.
         conversation.continue_final_message = Some(continues);
         let format = (!functions.is_empty()).then_some(support.format);
         polyfill::history_as_text(&mut conversation.messages, format, support.shows_results);
-    } else if !support.shows_parallel_calls {
+    } else if support.shows_calls && !support.shows_parallel_calls {
         polyfill::one_call_a_turn(&mut conversation.messages);
     }
     if functions.is_empty() {
         return Ok(plan);
     }
 
-    if !support.shows_tools {
-        polyfill::describe_tools(conversation);
+    if !support.shows_tools && !support.spells {
+        polyfill::describe_tools(conversation, support.format);
     }
     let required = !matches!(settings.choice, ToolChoice::Auto | ToolChoice::Allowed { required: false, .. });
     plan.calls = Some(CallPlan {

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use serde_json::{Value, json};
+use tengen_jinja::Origin;
 
+use super::spelling::{spaced, spell_calls, spell_tools};
 use crate::formats::{CallFormat, GENERIC, TOOL_CALL, TOOL_CALL_END};
 use crate::{Chunk, Content, Conversation, Message, Role, ToolCall};
 
@@ -11,18 +13,22 @@ use crate::{Chunk, Content, Conversation, Message, Role, ToolCall};
 const AFTER_RESULTS: &str = "What does this tell me, or what comes next?";
 
 /// Moves the tools into the system text, with how to call them.
-pub(super) fn describe_tools(conversation: &mut Conversation) {
+pub(super) fn describe_tools(conversation: &mut Conversation, format: &CallFormat) {
     let tools = std::mem::take(&mut conversation.tools);
-    let functions: String = tools.iter().map(|tool| spaced(&tool["function"]) + "\n").collect();
-    let text = format!(
-        "You can call these functions:\n<tools>\n{functions}</tools>\n\n\
-         If none is needed, answer in plain text. To call functions, reply with a list of calls in this form:\n\
-         {TOOL_CALL}[{{\"name\": \"function name\", \"arguments\": {{\"parameter\": \"value\"}}}}]{TOOL_CALL_END}"
-    );
+    let text = if format.spelled { spell_tools(format, &tools).into_string() } else { generic_offer(&tools) };
     match conversation.messages.first_mut() {
         Some(first) if first.role == Role::System => append(&mut first.content, "\n\n", &text),
         _ => conversation.messages.insert(0, Message::new(Role::System, text)),
     }
+}
+
+fn generic_offer(tools: &[Value]) -> String {
+    let functions: String = tools.iter().map(|tool| spaced(&tool["function"]) + "\n").collect();
+    format!(
+        "You can call these functions:\n<tools>\n{functions}</tools>\n\n\
+         If none is needed, answer in plain text. To call functions, reply with a list of calls in this form:\n\
+         {TOOL_CALL}[{{\"name\": \"function name\", \"arguments\": {{\"parameter\": \"value\"}}}}]{TOOL_CALL_END}"
+    )
 }
 
 /// Writes past calls into their messages' text, and unless the template `shows_results`, makes each
@@ -80,6 +86,10 @@ fn calls_as_text(calls: &[ToolCall], format: Option<&CallFormat>, with_ids: bool
         });
         return told.collect::<Vec<_>>().join("\n");
     };
+    if format.spelled {
+        let calls: Vec<_> = calls.iter().map(|call| (call, Origin::CLIENT)).collect();
+        return spell_calls(format, &calls).into_string();
+    }
     let written = calls.iter().map(|call| match with_ids {
         true => json!({"name": call.name, "arguments": call.arguments, "id": call.id}),
         false => json!({"name": call.name, "arguments": call.arguments}),
@@ -131,16 +141,4 @@ fn append(content: &mut Content, separator: &str, text: &str) {
         last.push_str(separator);
     }
     last.push_str(text);
-}
-
-/// JSON with a space after each colon and comma, as models saw it in training.
-fn spaced(value: &Value) -> String {
-    match value {
-        Value::Array(items) => format!("[{}]", items.iter().map(spaced).collect::<Vec<_>>().join(", ")),
-        Value::Object(fields) => {
-            let field = |(key, value): (&String, &Value)| format!("{}: {}", json!(key), spaced(value));
-            format!("{{{}}}", fields.iter().map(field).collect::<Vec<_>>().join(", "))
-        }
-        scalar => scalar.to_string(),
-    }
 }

@@ -5,13 +5,13 @@ use std::sync::{Mutex, PoisonError};
 
 use serde_json::json;
 
-use crate::formats::{CallFormat, GENERIC, HERMES};
+use crate::formats::{CallBody, CallFormat, GENERIC, HERMES};
 use crate::{Conversation, Message, Role, ToolCall};
 
 const MAX_KEPT_PROBES: usize = 256;
 pub(crate) const OFFERED: &str = "probe_offered";
 const CALLED: [&str; 2] = ["probe_first", "probe_second"];
-const RESULT: &str = "probe_result";
+pub(crate) const RESULT: &str = "probe_result";
 
 /// A chat template, as far as a probe needs it.
 pub struct ProbedTemplate<'a> {
@@ -25,6 +25,10 @@ pub struct ProbedTemplate<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct ToolSupport {
     pub format: &'static CallFormat,
+    /// False if `format` only stands in for one that is not in the tables.
+    pub recognised: bool,
+    /// What the template leaves out is written in the format's markup on the way to it, with control tokens.
+    pub spells: bool,
     pub shows_tools: bool,
     pub shows_calls: bool,
     pub shows_parallel_calls: bool,
@@ -38,26 +42,36 @@ impl ToolSupport {
     pub fn probe(conversation: &Conversation, template: &ProbedTemplate) -> Self {
         let render =
             |calls: usize, id_prefix: &str| (template.render)(&sample_chat(conversation, calls, id_prefix));
-        let shows = |text: &Option<String>, word| text.as_ref().is_some_and(|text| text.contains(word));
+        let shows = |text: &Option<String>, word: &str| text.as_ref().is_some_and(|text| text.contains(word));
         let one_call = render(1, "probe000");
         let as_sent = template.exact && template.source.to_lowercase().contains("tool");
         let offers = shows(&render(0, ""), OFFERED);
-        // A model that is taught the format in the system text must see past calls in the same one.
-        let native = offers || conversation.tools.is_empty();
 
         let rendered = one_call.as_deref().and_then(|text| CallFormat::recognise(text, CALLED[0]));
-        let format = rendered.or_else(|| CallFormat::recognise(template.source, CALLED[0]));
+        let found = rendered.or_else(|| CallFormat::recognise(template.source, CALLED[0]));
+        let spells = found.is_some_and(|format| format.spelled);
+        // A model that is taught the generic format in the system text must see past calls in the same one.
+        let native = offers || spells || conversation.tools.is_empty();
         let unknown = if offers { &HERMES } else { &GENERIC };
-        let format = format.filter(|_| native).unwrap_or(unknown);
+        let format = found.filter(|_| native).unwrap_or(unknown);
         let shows_calls = native && shows(&one_call, CALLED[0]) && shows(&one_call, RESULT);
+        // Some templates put a syntax of their own between familiar tags.
+        let as_json = matches!(format.body, CallBody::Json | CallBody::BareJson);
+        let foreign = shows_calls && as_json && !shows(&one_call, &format!("\"{}\"", CALLED[0]));
         Self {
             format,
+            recognised: native && found.is_some() && !foreign,
+            spells,
             shows_tools: as_sent || offers,
             shows_calls: as_sent || shows_calls,
             shows_parallel_calls: as_sent || shows(&render(2, "probe000"), CALLED[1]),
-            shows_results: offers && shows(&one_call, RESULT),
+            shows_results: (offers || spells) && shows(&one_call, RESULT),
             short_ids: format.short_ids || (shows_calls && render(1, "call_probe_long_").is_none()),
         }
+    }
+
+    pub fn spells_calls(&self) -> bool {
+        self.spells && !self.shows_calls && self.shows_results
     }
 }
 

@@ -7,6 +7,7 @@ mod layouts;
 mod legacy;
 mod markdown;
 mod protection;
+mod repairs;
 mod truncation;
 mod wire;
 

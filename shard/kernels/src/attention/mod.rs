@@ -8,7 +8,9 @@ use std::ops::Range;
 
 pub use cache::{BLOCK_TOKENS, KvCache};
 
+use self::cache::Format;
 use self::segment::{Pages, Partials, SEGMENT};
+use crate::matmul::dense::{F16, I16};
 use crate::matmul::{TILE_ROWS, even_pieces};
 use crate::output::SharedMut;
 use crate::simd::{Simd, with_simd};
@@ -53,6 +55,15 @@ pub struct Attention<'a> {
     pub qk_norm: Option<QkNorm<'a>>,
 }
 
+/// How a layer departs from plain attention.
+#[derive(Clone, Copy, Default)]
+pub struct Variant<'a> {
+    /// For each head, a score that takes its share of the softmax and has no value.
+    pub sinks: Option<&'a [f32]>,
+    /// Rows hold only queries, since another layer has written the cache.
+    pub queries_only: bool,
+}
+
 /// Query rows of one sequence and one KV head. A row is one head of the group, for one token.
 struct Task<'a> {
     sequence: &'a Sequence<'a>,
@@ -74,6 +85,7 @@ struct Job<'a> {
     group: usize,
     window: usize,
     causal: bool,
+    sinks: Option<&'a [f32]>,
 }
 
 impl Job<'_> {
@@ -95,6 +107,7 @@ impl Job<'_> {
         let queries = &self.queries[(task.kv_head * self.tokens + task.first_token) * self.group * dim..];
         let visible: Vec<_> = task.rows.clone().map(|row| self.visible(task, row)).collect();
         let (mut merged, mut latest) = (Partials::new(visible.len(), width), Partials::new(TILE_ROWS, width));
+        let scaled = self.cache.layout.format == Format::Scaled;
         let Scores(scores) = &mut Scores([0.0; TILE_ROWS * SEGMENT]);
         for base in segments.map(|segment| segment * SEGMENT) {
             for tile in even_pieces(0..visible.len(), TILE_ROWS) {
@@ -107,9 +120,13 @@ impl Job<'_> {
                 macro_rules! tile_of_height {
                     ($($rows:literal)*) => {
                         match tile.len() {
-                            $($rows => s.enable(
+                            $($rows if scaled => s.enable(
                                 #[inline(always)]
-                                || pages.attend::<S, $rows>(s, queries, base, visible, scores, &mut latest),
+                                || pages.attend::<S, I16, $rows>(s, queries, base, visible, scores, &mut latest),
+                            ),
+                            $rows => s.enable(
+                                #[inline(always)]
+                                || pages.attend::<S, F16, $rows>(s, queries, base, visible, scores, &mut latest),
                             ),)*
                             _ => unreachable!("the tile is too high"),
                         }
@@ -132,7 +149,7 @@ impl Job<'_> {
                 (task.first_token + row / self.group, task.kv_head * self.group + row % self.group);
             let at = (token * heads + head) * dim;
             // SAFETY: a head of a token is a row of one task.
-            partials.finish(index, unsafe { out.part(at..at + dim) });
+            partials.finish(index, self.sinks.map(|sinks| sinks[head]), unsafe { out.part(at..at + dim) });
         }
     }
 }
@@ -147,7 +164,19 @@ impl Kernels {
         sequences: &[Sequence],
         attention: &Attention,
     ) -> Vec<f32> {
-        self.attend_with(qkv, cache, sequences, attention, true)
+        self.attend_variant(qkv, cache, sequences, attention, Variant::default())
+    }
+
+    /// As [`Self::attend`]. With a latent cache, rows have no value heads.
+    pub fn attend_variant(
+        &self,
+        qkv: &[f32],
+        cache: &mut KvCache,
+        sequences: &[Sequence],
+        attention: &Attention,
+        variant: Variant,
+    ) -> Vec<f32> {
+        self.attend_with(qkv, cache, sequences, attention, variant, true)
     }
 
     /// Attention in which every token of `qkv` sees every other, as in a vision encoder.
@@ -164,7 +193,7 @@ impl Kernels {
         let attention =
             Attention { heads, scale, window: None, rotary: Rotary { cos: &[], sin: &[] }, qk_norm: None };
         let sequence = Sequence { start: 0, len, blocks: &blocks };
-        Ok(self.attend_with(qkv, &mut cache, &[sequence], &attention, false))
+        Ok(self.attend_with(qkv, &mut cache, &[sequence], &attention, Variant::default(), false))
     }
 
     fn attend_with(
@@ -173,19 +202,27 @@ impl Kernels {
         cache: &mut KvCache,
         sequences: &[Sequence],
         attention: &Attention,
+        Variant { sinks, queries_only }: Variant,
         causal: bool,
     ) -> Vec<f32> {
         let (heads, kv_heads, dim) = (attention.heads, cache.layout.kv_heads, cache.layout.head_dim);
         let tokens: usize = sequences.iter().map(|sequence| sequence.len).sum();
         assert!(heads > 0 && heads.is_multiple_of(kv_heads), "the heads do not form equal groups");
-        assert_eq!(qkv.len(), tokens * (heads + 2 * kv_heads) * dim, "the projections have the wrong size");
+        let stored_heads = if queries_only {
+            0
+        } else if cache.layout.format == Format::Latent {
+            kv_heads
+        } else {
+            2 * kv_heads
+        };
+        assert_eq!(qkv.len(), tokens * (heads + stored_heads) * dim, "the projections have the wrong size");
         assert!(attention.window != Some(0), "the window is empty");
         if tokens == 0 {
             return Vec::new();
         }
-        let queries = self.store(qkv, cache, sequences, attention);
+        let queries = self.store(qkv, cache, sequences, attention, stored_heads);
         let (group, window) = (heads / kv_heads, attention.window.unwrap_or(usize::MAX));
-        let job = Job { queries: &queries, cache, tokens, group, window, causal };
+        let job = Job { queries: &queries, cache, tokens, group, window, causal, sinks };
 
         let (mut tasks, mut first_token) = (Vec::new(), 0);
         for sequence in sequences {

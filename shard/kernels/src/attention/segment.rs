@@ -5,8 +5,11 @@
 
 use std::ops::Range;
 
+use bytemuck::cast_slice;
+
+use super::cache::{Format, rescale};
 use super::{BLOCK_TOKENS, KvCache};
-use crate::matmul::dense::{F16, Operands};
+use crate::matmul::dense::{F16, Line, Operands};
 use crate::matmul::{PANEL, Prefetch, Sums, fits};
 use crate::simd::{Simd, math};
 
@@ -50,8 +53,9 @@ impl Partials {
     }
 
     #[inline(always)]
-    pub fn finish(&self, row: usize, out: &mut [f32]) {
-        let scale = self.peaks[row].1.recip();
+    pub fn finish(&self, row: usize, sink: Option<f32>, out: &mut [f32]) {
+        let (peak, total) = self.peaks[row];
+        let scale = sink.map_or(total, |sink| total + (sink - peak).exp()).recip();
         out.iter_mut().zip(&self.values[row * self.width..]).for_each(|(out, value)| *out = value * scale);
     }
 }
@@ -81,9 +85,9 @@ impl Pages<'_> {
     }
 
     /// Attends with one row of `queries` for each range in `visible`, all of which lie in the
-    /// segment that starts at `base`. Some may be empty.
+    /// segment that starts at `base`. Some may be empty. `L` is `I16` for a scaled cache, and else `F16`.
     #[inline(always)]
-    pub fn attend<S: Simd, const ROWS: usize>(
+    pub fn attend<S: Simd, L: Line, const ROWS: usize>(
         &self,
         s: S,
         queries: &[f32],
@@ -99,36 +103,50 @@ impl Pages<'_> {
 
         // To keep memory busy, scoring prefetches the values, and summing them prefetches the next keys.
         if const { fits::<S>(ROWS, 2) } {
-            self.score::<S, ROWS, 2>(s, queries, first..end, scores);
+            self.score::<S, L, ROWS, 2>(s, queries, first..end, scores);
         } else {
-            self.score::<S, ROWS, 1>(s, queries, first..end, scores);
+            self.score::<S, L, ROWS, 1>(s, queries, first..end, scores);
         }
 
+        let scaled = if self.cache.layout.format == Format::Scaled { first..end } else { 0..0 };
+        let sizes = || self.blocks[scaled.clone()].iter().map(|block| self.cache.sizes(*block, self.head));
         for ((scores, range), peak) in scores.chunks_exact_mut(SEGMENT).zip(visible).zip(&mut out.peaks) {
             let scores = &mut scores[..(end - first) * BLOCK_TOKENS];
+            for (scores, (keys, _)) in scores.chunks_exact_mut(BLOCK_TOKENS).zip(sizes()) {
+                rescale(s, scores, keys);
+            }
             *peak = match range.is_empty() {
                 true => (f32::NEG_INFINITY, 0.0),
                 false => softmax(s, scores, range.start - origin..range.end - origin),
             };
+            for (weights, (_, values)) in scores.chunks_exact_mut(BLOCK_TOKENS).zip(sizes()) {
+                rescale(s, weights, values);
+            }
         }
 
+        if self.cache.layout.format == Format::Latent {
+            return s.enable(
+                #[inline(always)]
+                || self.mix_keys::<S, ROWS>(s, scores, first..end, out),
+            );
+        }
         let mut panel = 0;
         while let left @ 1.. = out.width / PANEL - panel {
             panel += match left {
                 4.. if const { fits::<S>(ROWS, 4) } => {
-                    self.mix::<S, ROWS, 4>(s, scores, first..end, panel, out)
+                    self.mix::<S, L, ROWS, 4>(s, scores, first..end, panel, out)
                 }
                 2.. if const { fits::<S>(ROWS, 2) } => {
-                    self.mix::<S, ROWS, 2>(s, scores, first..end, panel, out)
+                    self.mix::<S, L, ROWS, 2>(s, scores, first..end, panel, out)
                 }
-                _ => self.mix::<S, ROWS, 1>(s, scores, first..end, panel, out),
+                _ => self.mix::<S, L, ROWS, 1>(s, scores, first..end, panel, out),
             };
         }
     }
 
     /// Multiplies `queries` by the keys of `pages`.
     #[inline(always)]
-    fn score<S: Simd, const ROWS: usize, const PANELS: usize>(
+    fn score<S: Simd, L: Line, const ROWS: usize, const PANELS: usize>(
         &self,
         s: S,
         queries: &[f32],
@@ -140,8 +158,8 @@ impl Pages<'_> {
             let (keys, values) = self.page(index);
             for panel in (0..BLOCK_TOKENS / PANEL).step_by(PANELS) {
                 let mut sums = [[s.splat(0.0); PANELS]; ROWS];
-                let prefetch = Prefetch::run(values[panel * dim..].as_ptr().cast(), PANELS, 1);
-                let panels = &keys[panel * dim..][..PANELS * dim];
+                let prefetch = Prefetch::run(values.as_ptr().wrapping_add(panel * dim).cast(), PANELS, 1);
+                let panels: &[L] = cast_slice(&keys[panel * dim..][..PANELS * dim]);
                 Operands { x: queries, stride: dim, panels }.accumulate(s, &mut sums, prefetch);
                 store(s, &sums, &mut scores[(index - pages.start) * BLOCK_TOKENS + panel * PANEL..], SEGMENT);
             }
@@ -151,7 +169,7 @@ impl Pages<'_> {
     /// Sums the values of `pages` by `weights`, for the dimensions of the panels from `panel`.
     /// Returns how many panels that was.
     #[inline(always)]
-    fn mix<S: Simd, const ROWS: usize, const PANELS: usize>(
+    fn mix<S: Simd, L: Line, const ROWS: usize, const PANELS: usize>(
         &self,
         s: S,
         weights: &[f32],
@@ -161,7 +179,8 @@ impl Pages<'_> {
     ) -> usize {
         let mut sums = [[s.splat(0.0); PANELS]; ROWS];
         for index in pages.clone() {
-            let panels = &self.page(index).1[panel * BLOCK_TOKENS..][..PANELS * BLOCK_TOKENS];
+            let panels: &[L] =
+                cast_slice(&self.page(index).1[panel * BLOCK_TOKENS..][..PANELS * BLOCK_TOKENS]);
             let next = self.keys_after(index).wrapping_add(panel * BLOCK_TOKENS);
             let x = &weights[(index - pages.start) * BLOCK_TOKENS..];
             Operands { x, stride: SEGMENT, panels }.accumulate(
@@ -173,6 +192,62 @@ impl Pages<'_> {
         store(s, &sums, &mut out.values[panel * PANEL..], out.width);
         PANELS
     }
+
+    /// Sums the keys of `pages` by `weights`. Their lanes are tokens, so each sum ends by adding its lanes.
+    #[inline(always)]
+    fn mix_keys<S: Simd, const ROWS: usize>(
+        &self,
+        s: S,
+        weights: &[f32],
+        pages: Range<usize>,
+        out: &mut Partials,
+    ) {
+        let dim = self.cache.layout.head_dim;
+        let mut panels: [&[F16]; SEGMENT / PANEL] = [&[]; _];
+        for (pair, index) in panels.as_chunks_mut().0.iter_mut().zip(pages.clone()) {
+            *pair = <[_; 2]>::from(self.page(index).0.split_at(dim));
+        }
+        let panels = &panels[..pages.len() * BLOCK_TOKENS / PANEL];
+        for first in (0..dim).step_by(4) {
+            let mut sums = [[s.splat(0.0); 4]; ROWS];
+            if fits::<S>(ROWS, 4) && first + 4 <= dim {
+                sums = mix_lanes(s, weights, panels, first);
+            } else {
+                for offset in 0..4.min(dim - first) {
+                    let column = mix_lanes::<S, ROWS, 1>(s, weights, panels, first + offset);
+                    sums.iter_mut().zip(column).for_each(|(sums, [sum])| sums[offset] = sum);
+                }
+            }
+            for (row, sums) in sums.into_iter().enumerate() {
+                out.values[row * out.width + first..][..4].copy_from_slice(&s.totals(sums));
+            }
+        }
+    }
+}
+
+/// Weighs `DIMS` dimensions of the keys, from `first`, and sums them lane by lane.
+#[inline(always)]
+fn mix_lanes<S: Simd, const ROWS: usize, const DIMS: usize>(
+    s: S,
+    weights: &[f32],
+    panels: &[&[F16]],
+    first: usize,
+) -> Sums<S, ROWS, DIMS> {
+    let weights = &weights.as_chunks::<PANEL>().0[..ROWS * SEGMENT / PANEL];
+    let mut sums = [[s.splat(0.0); DIMS]; ROWS];
+    for (index, panel) in (0..SEGMENT / PANEL).zip(panels) {
+        let mut keys = [s.splat(0.0); DIMS];
+        for (key, line) in keys.iter_mut().zip(&panel[first..first + DIMS]) {
+            *key = s.widen_f16(line);
+        }
+        for (row, sums) in sums.iter_mut().enumerate() {
+            let weights = s.load(&weights[row * SEGMENT / PANEL + index]);
+            for (sum, key) in sums.iter_mut().zip(keys) {
+                *sum = s.mul_add(weights, key, *sum);
+            }
+        }
+    }
+    sums
 }
 
 #[inline(always)]

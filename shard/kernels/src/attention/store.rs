@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use super::cache::Format;
 use super::{Attention, BLOCK_TOKENS, KvCache, Sequence};
 use crate::Kernels;
 use crate::elementwise::inverse_rms;
@@ -53,10 +54,11 @@ impl Kernels {
         cache: &mut KvCache,
         sequences: &[Sequence],
         attention: &Attention,
+        stored_heads: usize,
     ) -> Vec<f32> {
         let layout = cache.layout;
         let (heads, kv_heads, dim) = (attention.heads, layout.kv_heads, layout.head_dim);
-        let (group, width) = (heads / kv_heads, (heads + 2 * kv_heads) * dim);
+        let (group, width) = (heads / kv_heads, (heads + stored_heads) * dim);
         let tokens = qkv.len() / width;
         let (rotary, angles) = (&attention.rotary, attention.rotary.cos.len() / tokens);
         let query_norm = attention.qk_norm.as_ref().map(|norm| (norm.query, norm.eps));
@@ -89,9 +91,17 @@ impl Kernels {
                             norm_rotate(s, query, query_norm, cos, sin);
                             query.iter_mut().for_each(|x| *x *= attention.scale);
                         }
+                        if stored_heads == 0 {
+                            continue;
+                        }
                         key.copy_from_slice(head(heads + kv_head, 1));
                         norm_rotate(s, &mut key, key_norm, cos, sin);
-                        layout.write(s, block, kv_head, offset, &key, head(heads + kv_heads + kv_head, 1));
+                        let value = if layout.format == Format::Latent {
+                            &[]
+                        } else {
+                            head(heads + kv_heads + kv_head, 1)
+                        };
+                        layout.write(s, block, kv_head, offset, &key, value);
                     }
                 }
             })

@@ -14,6 +14,7 @@ pub(crate) trait Line: bytemuck::Pod + Sync {
 pub(crate) type Bf16 = [u32; PANEL / 2];
 pub(crate) type F16 = [u16; PANEL];
 pub(crate) type F32 = [f32; PANEL];
+pub(crate) type I16 = [i16; PANEL];
 
 impl Line for Bf16 {
     #[inline(always)]
@@ -26,6 +27,13 @@ impl Line for F16 {
     #[inline(always)]
     fn widen<S: Simd>(&self, s: S) -> S::Floats {
         s.widen_f16(self)
+    }
+}
+
+impl Line for I16 {
+    #[inline(always)]
+    fn widen<S: Simd>(&self, s: S) -> S::Floats {
+        s.to_floats(s.widen_i16(self))
     }
 }
 

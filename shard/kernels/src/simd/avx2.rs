@@ -37,6 +37,16 @@ macro_rules! halves {
     };
 }
 
+/// See [`Simd::totals`].
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn totals([a, b, c, d]: [Floats; 4]) -> [f32; 4] {
+    let ab = _mm256_hadd_ps(_mm256_add_ps(a[0], a[1]), _mm256_add_ps(b[0], b[1]));
+    let cd = _mm256_hadd_ps(_mm256_add_ps(c[0], c[1]), _mm256_add_ps(d[0], d[1]));
+    let [low, high] = cast(_mm256_hadd_ps(ab, cd));
+    cast(_mm_add_ps(low, high))
+}
+
 impl Simd for Avx2 {
     type Floats = Floats;
     type Ints = Ints;
@@ -72,6 +82,7 @@ impl Simd for Avx2 {
 
     intrinsics! {
         fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        fn totals(vectors: [Floats; 4]) -> [f32; 4] = totals(vectors);
         fn splat(value: f32) -> Floats = [_mm256_set1_ps(value); 2];
         fn widen_f16(bits: &[u16; LANES]) -> Floats =
             halves!(|i| _mm256_cvtph_ps(cast(cast_ref::<_, [[u16; 8]; 2]>(bits)[i])));
@@ -101,6 +112,8 @@ impl Simd for Avx2 {
         fn to_floats(values: Ints) -> Floats = halves!(|i| _mm256_cvtepi32_ps(values[i]));
         fn power_of_two(powers: Ints) -> Floats =
             halves!(|i| cast(_mm256_slli_epi32::<23>(_mm256_add_epi32(powers[i], _mm256_set1_epi32(127)))));
+        fn widen_i16(values: &[i16; LANES]) -> Ints =
+            halves!(|i| _mm256_cvtepi16_epi32(cast(cast_ref::<_, [[i16; 8]; 2]>(values)[i])));
         fn widen_i8(values: &[i8; 2 * LANES]) -> Ints =
             halves!(|i| _mm256_cvtepi8_epi16(cast(cast_ref::<_, [[i8; 16]; 2]>(values)[i])));
         fn nibbles<const SHIFT: i32>(words: &[u16; LANES]) -> Ints = {

@@ -85,6 +85,7 @@ impl Simd for Avx512 {
 
     intrinsics! {
         fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        fn totals(vectors: [__m512; 4]) -> [f32; 4] = super::avx2::totals(cast(vectors));
         fn splat(value: f32) -> __m512 = _mm512_set1_ps(value);
         fn widen_f16(bits: &[u16; LANES]) -> __m512 = _mm512_cvtph_ps(cast(*bits));
         fn narrow_f16(values: __m512) -> [u16; LANES] = cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values));
@@ -107,6 +108,7 @@ impl Simd for Avx512 {
         fn to_floats(values: __m512i) -> __m512 = _mm512_cvtepi32_ps(values);
         fn power_of_two(powers: __m512i) -> __m512 =
             cast(_mm512_slli_epi32::<23>(_mm512_add_epi32(powers, _mm512_set1_epi32(127))));
+        fn widen_i16(values: &[i16; LANES]) -> __m512i = _mm512_cvtepi16_epi32(cast(*values));
         fn widen_i8(values: &[i8; 2 * LANES]) -> __m512i = _mm512_cvtepi8_epi16(cast(*values));
         fn nibbles<const SHIFT: i32>(words: &[u16; LANES]) -> __m512i = {
             let shifts = cast([[SHIFT as u16; LANES], [SHIFT as u16 + 4; LANES]]);

@@ -120,6 +120,8 @@ pub(crate) trait Simd: Copy {
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// The sum of each vector's lanes. Every instruction set adds them in the same order.
+    fn totals(self, vectors: [Self::Floats; 4]) -> [f32; 4];
     /// `a * b + c`.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
     /// `b` if either is NaN.
@@ -144,6 +146,7 @@ pub(crate) trait Simd: Copy {
     fn to_floats(self, values: Self::Ints) -> Self::Floats;
     /// Two to each power, for powers from -126 to 127.
     fn power_of_two(self, powers: Self::Ints) -> Self::Floats;
+    fn widen_i16(self, values: &[i16; LANES]) -> Self::Ints;
     /// 32 `i8` as `i16`.
     fn widen_i8(self, values: &[i8; 2 * LANES]) -> Self::Ints;
     /// As `i16`, the four bits from `SHIFT` of each word, and then the next four of each.

@@ -55,6 +55,14 @@ impl Simd for Portable {
     fn prefetch(self, _: *const u8) {}
 
     #[inline(always)]
+    fn totals(self, vectors: [Floats; 4]) -> [f32; 4] {
+        vectors.map(|x| {
+            let pair = |i: usize| (x[i] + x[i + 8]) + (x[i + 1] + x[i + 9]);
+            (pair(0) + pair(2)) + (pair(4) + pair(6))
+        })
+    }
+
+    #[inline(always)]
     fn splat(self, value: f32) -> Floats {
         [value; LANES]
     }
@@ -99,6 +107,7 @@ impl Simd for Portable {
         fn unload(values: Floats) -> Floats = values[i];
         fn unload_ints(values: Ints) -> Ints = values[i];
         fn widen_f16(bits: &[u16; LANES]) -> Floats = widen_f16(bits[i]);
+        fn widen_i16(values: &[i16; LANES]) -> Ints = values[i].into();
         fn narrow_f16(values: Floats) -> [u16; LANES] = f16::from_f32(values[i]).to_bits();
 
         fn add(a: Floats, b: Floats) -> Floats = a[i] + b[i];

@@ -5,7 +5,7 @@ use std::ops::Range;
 use half::f16;
 use proptest::prelude::*;
 use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
-use tengen_kernels::{Attention, BLOCK_TOKENS, KvCache, QkNorm, Rotary, Sequence};
+use tengen_kernels::{Attention, BLOCK_TOKENS, KvCache, QkNorm, Rotary, Sequence, Variant};
 
 use super::*;
 
@@ -20,6 +20,7 @@ struct Case {
     angles: Vec<f32>,
     norms: Option<[Vec<f32>; 2]>,
     window: Option<usize>,
+    scaled: bool,
 }
 
 impl Case {
@@ -49,7 +50,9 @@ impl Case {
                 (x[i], x[i + turned]) = (x[i] * cos - x[i + turned] * sin, x[i + turned] * cos + x[i] * sin);
             }
         }
-        x.iter().map(|&x| if head < self.heads { x } else { f16::from_f64(x).to_f64() }).collect()
+        x.iter()
+            .map(|&x| if head < self.heads || self.scaled { x } else { f16::from_f64(x).to_f64() })
+            .collect()
     }
 
     fn plain(&self, visible: impl Fn(usize) -> Range<usize>) -> Vec<f64> {
@@ -108,14 +111,14 @@ proptest! {
         (kv_heads, group, dim) in (1..3usize, 1..8usize, prop::sample::select(vec![2, 8, 20, 48, 64, 112])),
         len in prop_oneof![3 => 1..80usize, 1 => 250..560usize],
         window in prop::option::of(prop_oneof![1..40usize, 200..300usize]),
-        (normed, partly_turned, seed) in (any::<bool>(), any::<bool>(), any::<u64>()),
+        (normed, partly_turned, scaled, seed) in any::<(bool, bool, bool, u64)>(),
     ) {
         let rng = &mut StdRng::seed_from_u64(seed);
         let heads = kv_heads * group;
         let qkv = random(rng, len * (heads + 2 * kv_heads) * dim, 1.5);
         let angles = random(rng, len * (dim / if partly_turned { 4 } else { 2 }), 3.0);
         let norms = normed.then(|| [random(rng, dim, 1.5), random(rng, dim, 1.5)]);
-        let case = Case { heads, kv_heads, dim, qkv, angles, norms, window };
+        let case = Case { heads, kv_heads, dim, qkv, angles, norms, window, scaled };
         let expected = case.plain(|token| (token + 1).saturating_sub(window.unwrap_or(len))..token + 1);
         let mut blocks: Vec<u32> = (0..2 * len.div_ceil(BLOCK_TOKENS) as u32).collect();
         blocks.shuffle(rng);
@@ -123,9 +126,11 @@ proptest! {
         let spoiled = Case { qkv: vec![f32::NAN; case.qkv.len()], angles: vec![], norms: None, ..case };
 
         on_each_set(|alone, threaded| {
-            let mut cache = KvCache::new(blocks.len(), kv_heads, dim).unwrap();
+            let new = if scaled { KvCache::scaled } else { KvCache::new };
+            let mut cache = new(blocks.len(), kv_heads, dim).unwrap();
             let whole = case.step(alone, &mut cache, &[(0..len, mine)]);
-            // A key that rounds to its neighbour in f16 moves a score by about this much.
+            // A key that rounds to its neighbour in f16 moves a score by about this much. A scaled cache
+            // is that close to keys and values that were never rounded.
             assert_close(&whole, &expected, 1e-3);
 
             spoiled.step(alone, &mut cache, &[(0..len, mine)]);
@@ -146,9 +151,41 @@ proptest! {
     }
 
     #[test]
+    fn a_latent_cache_with_sinks_matches_the_plain_form(
+        (heads, dim) in (1..9usize, 1..90usize), len in prop_oneof![1..80usize, 250..300usize], seed: u64,
+    ) {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let (rows, sinks) = (random(rng, len * (heads + 1) * dim, 1.0), random(rng, heads, 3.0));
+        let row = |token: usize| &rows[token * (heads + 1) * dim..][..(heads + 1) * dim];
+        let key = |token: usize| row(token)[heads * dim..].iter().map(|x| f16::from_f32(*x).to_f64());
+        let keys: Vec<Vec<_>> = (0..len).map(|token| key(token).collect()).collect();
+        let mut expected = Vec::new();
+        for (token, head) in (0..len).flat_map(|token| (0..heads).map(move |head| (token, head))) {
+            let score = |key: &Vec<f64>| key.iter().zip(&row(token)[head * dim..]).map(|(k, q)| k * f64::from(q * SCALE)).sum::<f64>();
+            let weights: Vec<_> = keys[..=token].iter().map(|key| score(key).exp()).collect();
+            let total = weights.iter().sum::<f64>() + f64::from(sinks[head]).exp();
+            expected.extend((0..dim).map(|i| weights.iter().zip(&keys).map(|(w, key)| w * key[i]).sum::<f64>() / total));
+        }
+        let blocks = Vec::from_iter((0..len.div_ceil(BLOCK_TOKENS) as u32).rev());
+        let attention = Attention { heads, scale: SCALE, window: None, rotary: Rotary { cos: &[], sin: &[] }, qk_norm: None };
+        on_each_set(|alone, threaded| {
+            let cache = &mut KvCache::latent(blocks.len(), dim).unwrap();
+            let variant = Variant { sinks: Some(&sinks), queries_only: false };
+            let whole = alone.attend_variant(&rows, cache, &[Sequence { start: 0, len, blocks: &blocks }], &attention, variant);
+            assert_close(&whole, &expected, 1e-5);
+            // A layer that shares the cache gets the same for one token, whatever follows it there.
+            let (start, variant) = (len / 2, Variant { queries_only: true, ..variant });
+            let one = [Sequence { start, len: 1, blocks: &blocks }];
+            let again = threaded.attend_variant(&row(start)[..heads * dim], cache, &one, &attention, variant);
+            assert_same_bits(&again, &whole[start * heads * dim..][..heads * dim]);
+            whole
+        });
+    }
+
+    #[test]
     fn dense_attention_matches_the_plain_form(heads in 1..3usize, dim in 1..75usize, len in 1..300usize, seed: u64) {
         let qkv = random(&mut StdRng::seed_from_u64(seed), len * 3 * heads * dim, 1.5);
-        let case = Case { heads, kv_heads: heads, dim, qkv, angles: vec![], norms: None, window: None };
+        let case = Case { heads, kv_heads: heads, dim, qkv, angles: vec![], norms: None, window: None, scaled: false };
         let expected = case.plain(|_| 0..len);
         on_each_set(|alone, threaded| {
             let out = threaded.attend_dense(&case.qkv, heads, dim, SCALE).unwrap();

@@ -3,6 +3,7 @@
 mod attention;
 mod elementwise;
 mod matmul;
+mod recurrent;
 
 use std::sync::LazyLock;
 

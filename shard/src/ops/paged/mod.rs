@@ -22,7 +22,7 @@ use tengen_proto::BLOCK_TOKENS;
 use self::plain::{MAX_TILE_VALUES, Plain};
 use self::varlen::Varlen;
 use self::write::Writes;
-use super::KvShape;
+use super::{KvKind, KvShape};
 
 /// Every layer's keys and values.
 pub struct Pages {
@@ -45,13 +45,16 @@ impl Pages {
 
     /// `dtype` is that of the activations. In f32 on a CPU, memory is taken only as blocks fill.
     pub fn new(shape: KvShape, dtype: DType, device: &Device) -> Result<Self> {
-        let KvShape { layers, blocks, kv_heads, head_dim } = shape;
+        let KvShape { layers, blocks, kv_heads, head_dim, kind } = shape;
         let most = Self::max_blocks(kv_heads, head_dim);
         ensure!(blocks <= most, "the KV cache can hold at most {} tokens", most * BLOCK_TOKENS);
         let zeros = || Tensor::zeros((blocks, BLOCK_TOKENS, kv_heads, head_dim), dtype, device);
-        let layers = (0..layers)
-            .map(|_| Ok(LayerPages { keys: zeros()?, values: zeros()? }))
-            .collect::<Result<_>>()?;
+        let layer = |_| {
+            let keys = zeros()?;
+            // A clone shares its storage.
+            Ok(LayerPages { values: if kind == KvKind::Latent { keys.clone() } else { zeros()? }, keys })
+        };
+        let layers = (0..layers).map(layer).collect::<Result<_>>()?;
         Ok(Self { layers, shape, device: device.clone() })
     }
 
@@ -90,10 +93,10 @@ pub struct PagedStep<'a> {
 
 impl PagedStep<'_> {
     /// Stores the step's `keys` and `values`, each `(tokens, kv_heads, head_dim)`.
-    pub fn write(&self, layer: usize, keys: &Tensor, values: &Tensor) -> Result<()> {
+    pub fn write(&self, layer: usize, keys: &Tensor, values: Option<&Tensor>) -> Result<()> {
         let pages = &self.pages.layers[layer];
         self.writes.apply(&pages.keys, keys)?;
-        self.writes.apply(&pages.values, values)
+        values.map_or(Ok(()), |values| self.writes.apply(&pages.values, values))
     }
 
     /// Causal attention of `(tokens, heads, head_dim)` over what is stored, in the same shape.
@@ -104,11 +107,12 @@ impl PagedStep<'_> {
         queries: &Tensor,
         scale: f32,
         window: Option<usize>,
+        sinks: Option<&Tensor>,
     ) -> Result<Tensor> {
         let pages = &self.pages.layers[layer];
         let window_left = varlen::window_left(window);
         #[cfg(feature = "flash-attn")]
-        if let Some(flash) = &self.flash {
+        if let (Some(flash), None) = (&self.flash, sinks) {
             return flash.attend(queries, pages, scale, window_left);
         }
         let plain = match self.plain.entry(window_left) {
@@ -118,6 +122,6 @@ impl PagedStep<'_> {
                 entry.insert(Plain::new(&self.varlen, window_left, heads, &pages.keys, MAX_TILE_VALUES)?)
             }
         };
-        plain.attend(queries, pages, scale)
+        plain.attend(queries, pages, scale, sinks)
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
+use candle_nn::ops::softmax_last_dim;
 use tengen_proto::BLOCK_TOKENS;
 
 use super::LayerPages;
@@ -91,13 +92,25 @@ impl Plain {
         Ok(Self { tiles: tiles.iter().map(tile).collect::<Result<_>>()?, minus_infinity })
     }
 
-    pub fn attend(&self, queries: &Tensor, pages: &LayerPages, scale: f32) -> Result<Tensor> {
+    pub fn attend(
+        &self,
+        queries: &Tensor,
+        pages: &LayerPages,
+        scale: f32,
+        sinks: Option<&Tensor>,
+    ) -> Result<Tensor> {
         let scaled = (queries.to_dtype(DType::F32)? * f64::from(scale))?;
-        let mixed = self.tiles.iter().map(|tile| self.attend_tile(tile, &scaled, pages));
+        let mixed = self.tiles.iter().map(|tile| self.attend_tile(tile, &scaled, pages, sinks));
         Ok(Tensor::cat(&mixed.collect::<Result<Vec<_>>>()?, 0)?.to_dtype(queries.dtype())?)
     }
 
-    fn attend_tile(&self, tile: &Tile, queries: &Tensor, pages: &LayerPages) -> Result<Tensor> {
+    fn attend_tile(
+        &self,
+        tile: &Tile,
+        queries: &Tensor,
+        pages: &LayerPages,
+        sinks: Option<&Tensor>,
+    ) -> Result<Tensor> {
         let (runs, _, _, count, keys) = tile.visible.dims5()?;
         let (_, heads, head_dim) = queries.dims3()?;
         let (blocks, _, kv_heads, _) = pages.keys.dims4()?;
@@ -117,7 +130,15 @@ impl Plain {
         let scores = queries.matmul(&fetch(&pages.keys)?.t()?)?.reshape(shape)?;
         let visible = tile.visible.broadcast_as(shape)?;
         let scores = visible.where_cond(&scores, &self.minus_infinity.broadcast_as(shape)?)?;
-        let weights = candle_nn::ops::softmax_last_dim(&scores)?.reshape((runs * kv_heads, (), keys))?;
+        let weights = match sinks {
+            None => softmax_last_dim(&scores)?,
+            Some(sinks) => {
+                let sinks = sinks.to_dtype(DType::F32)?.reshape((1, kv_heads, group, 1, 1))?;
+                let sinks = sinks.broadcast_as((runs, kv_heads, group, count, 1))?.contiguous()?;
+                softmax_last_dim(&Tensor::cat(&[scores, sinks], 4)?.contiguous()?)?.narrow(4, 0, keys)?
+            }
+        };
+        let weights = weights.reshape((runs * kv_heads, (), keys))?;
         let mixed = weights.matmul(&fetch(&pages.values)?)?.reshape((runs, heads, count, head_dim))?;
         Ok(mixed.transpose(1, 2)?.reshape((runs * count, heads, head_dim))?)
     }

@@ -10,7 +10,7 @@ use tengen_proto::BLOCK_TOKENS;
 use super::Pages;
 use super::plain::Plain;
 use super::varlen::Varlen;
-use crate::ops::KvShape;
+use crate::ops::{KvKind, KvShape};
 
 const HEADS: usize = 6;
 const KV_HEADS: usize = 2;
@@ -60,7 +60,8 @@ fn check(Case { device, dtype, head_dim, window, room, tolerance }: Case) {
     let scale = 2.0 / (head_dim as f32).sqrt();
     let mut blocks: Vec<u32> = (0..5 * BLOCKS_EACH as u32 + 1).collect();
     blocks.shuffle(&mut rng);
-    let shape = KvShape { layers: 2, blocks: blocks.len(), kv_heads: KV_HEADS, head_dim };
+    let shape =
+        KvShape { layers: 2, blocks: blocks.len(), kv_heads: KV_HEADS, head_dim, kind: KvKind::Plain };
     let pages = Pages::new(shape, dtype, &device).unwrap();
     // Whatever a block held before must not show.
     for tensor in [&pages.layers[1].keys, &pages.layers[1].values] {
@@ -91,9 +92,9 @@ fn check(Case { device, dtype, head_dim, window, room, tolerance }: Case) {
             Tensor::new(rows, &device).unwrap().to_dtype(dtype).unwrap()
         });
         let mut step = pages.step(&sequences).unwrap();
-        step.write(1, &keys, &values).unwrap();
+        step.write(1, &keys, Some(&values)).unwrap();
         let mixed = match room {
-            None => step.attend_stored(1, &queries, scale, window),
+            None => step.attend_stored(1, &queries, scale, window, None),
             Some(room) => Plain::new(
                 &step.varlen,
                 super::varlen::window_left(window),
@@ -101,7 +102,7 @@ fn check(Case { device, dtype, head_dim, window, room, tolerance }: Case) {
                 &pages.layers[1].keys,
                 room,
             )
-            .and_then(|plain| plain.attend(&queries, &pages.layers[1], scale)),
+            .and_then(|plain| plain.attend(&queries, &pages.layers[1], scale, None)),
         };
         let mixed = mixed.unwrap();
         assert_eq!(mixed.dims(), queries.dims());

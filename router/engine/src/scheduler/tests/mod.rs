@@ -3,6 +3,7 @@
 
 mod behaviour;
 mod fairness;
+mod groups;
 mod shard;
 mod simulation;
 
@@ -13,10 +14,10 @@ use std::{
     time::Duration,
 };
 
-use tengen_proto::{BLOCK_TOKENS, Forward, ImageChunk, Sampling, Token};
+use tengen_proto::{BLOCK_TOKENS, BlockId, Forward, ImageChunk, Sampling, Token};
 
 use self::shard::{FakeShard, expected};
-use super::{CallId, CallerId, Owner, Plan, Request, Scheduler, SequenceId, Settings, State, Update};
+use super::{CallId, CallerId, Groups, Owner, Plan, Request, Scheduler, SequenceId, Settings, State, Update};
 use crate::{Event, Image};
 
 const ROOMY: Settings = Settings {
@@ -29,6 +30,8 @@ const ROOMY: Settings = Settings {
     image_cache_bytes: 1000,
     image_token_bytes: 1,
     parameters: 135_000_000,
+    groups: Groups { window: 0, window_blocks: 0, states: 0, snapshots: 0, unit_bytes: [1; 3] },
+    long_rope_after: None,
 };
 
 const PIECE_TIME: Duration = Duration::from_millis(60);
@@ -39,7 +42,7 @@ fn request(theme: u32, length: usize, max_tokens: usize) -> Request {
         |position: u32| (position * position / 7 + theme * (position + 1) + theme / 24) % shard::VOCABULARY;
     let prompt = Arc::new((0..length as u32).map(word).collect());
     let (images, eos_ids, owner, salt) = Default::default();
-    Request { prompt, images, max_tokens, eos_ids, score_prompt: false, owner, salt }
+    Request { prompt, images, max_tokens, eos_ids, score_prompt: false, owner, salt, preamble: 0 }
 }
 
 fn owner(caller: u64, call: u64) -> Owner {
@@ -60,6 +63,7 @@ fn picture(pixel: u8, pieces: usize, positions: Range<usize>) -> Image {
 
 #[derive(Default)]
 struct Reader {
+    prompt: Arc<Vec<u32>>,
     /// `None` once they have come, or if they are not wanted.
     scores: Option<Vec<Token>>,
     expected: Vec<Token>,
@@ -72,6 +76,11 @@ struct Reader {
 }
 
 impl Reader {
+    /// The prompt and its answer.
+    fn transcript(&self) -> impl Iterator<Item = u32> {
+        self.prompt.iter().copied().chain(self.expected.iter().map(|token| token.id))
+    }
+
     fn longest_silence(&self) -> Duration {
         self.times.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap()
     }
@@ -111,9 +120,9 @@ impl Bench {
     fn add_choices(&mut self, request: Request, choices: Vec<(Sampling, bool)>) -> SequenceId {
         let first = SequenceId(self.readers.len() as u64);
         for (id, (sampling, _)) in (first.0..).zip(&choices) {
-            let (scores, expected) = expected(&request, sampling);
-            let scores = request.score_prompt.then_some(scores);
-            self.readers.insert(SequenceId(id), Reader { scores, expected, ..Reader::default() });
+            let (scores, expected) = expected(&request, sampling, &self.scheduler.settings);
+            let (prompt, scores) = (request.prompt.clone(), request.score_prompt.then_some(scores));
+            self.readers.insert(SequenceId(id), Reader { prompt, scores, expected, ..Reader::default() });
         }
         self.scheduler.add(first, request, choices);
         first
@@ -125,7 +134,9 @@ impl Bench {
         self.audit();
         match &plan {
             Some(Plan::Forward(forward, ids)) => {
+                self.audit_writes(forward);
                 let (outputs, elapsed) = (self.shard.forward(forward), self.time(forward));
+                self.audit_snapshots();
                 self.now += elapsed;
                 self.passes.push(forward.rows.iter().map(|row| row.token_ids.len()).sum());
                 for (&id, row) in ids.iter().zip(&forward.rows) {
@@ -212,15 +223,45 @@ impl Bench {
         }
     }
 
+    /// No row may change what the prefix cache offers, or a state that others hold.
+    fn audit_writes(&self, forward: &Forward) {
+        let Scheduler { blocks, window_blocks, states, settings, .. } = &self.scheduler;
+        for row in &forward.rows {
+            let written = row.blocks.len() - row.start as usize / BLOCK_TOKENS;
+            for (pool, ids) in [(blocks, &row.blocks), (window_blocks, &row.window_blocks)] {
+                assert!(ids.iter().rev().take(written).all(|&id| !pool.is_published(BlockId(id))));
+            }
+            let state = BlockId(row.state);
+            assert!(
+                !settings.groups.is_recurrent() || states.holders(state) == 1 && !states.is_published(state)
+            );
+        }
+    }
+
+    /// A snapshot that nobody holds must keep no inputs past its border.
+    fn audit_snapshots(&self) {
+        let states = &self.scheduler.states;
+        for (&id, resumable) in &self.shard.states {
+            if states.is_published(BlockId(id)) && states.holders(BlockId(id)) == 0 {
+                assert_eq!(resumable.keys().max().unwrap() % BLOCK_TOKENS, 0, "state {id} is not trimmed");
+            }
+        }
+    }
+
     fn audit(&self) {
-        let Scheduler { sequences, free_slots, blocks, images, settings, .. } = &self.scheduler;
-        let mut holders = HashMap::new();
+        let Scheduler { sequences, free_slots, blocks, window_blocks, states, images, settings, .. } =
+            &self.scheduler;
+        let [mut holders, mut window_holders, mut state_holders] = [(); 3].map(|()| HashMap::new());
         for sequence in sequences {
             sequence.blocks.iter().for_each(|&block| *holders.entry(block).or_default() += 1);
+            sequence.window.blocks.iter().for_each(|&block| *window_holders.entry(block).or_default() += 1);
+            sequence.recurrent.iter().for_each(|&state| *state_holders.entry(state).or_default() += 1);
             assert!(sequence.computed <= sequence.blocks.len() * BLOCK_TOKENS);
             assert!(sequence.gap() > 0 && sequence.planned == 0);
         }
         blocks.audit(&holders);
+        window_blocks.audit(&window_holders);
+        states.audit(&state_holders);
         images.audit();
         let mut slots: Vec<_> = sequences
             .iter()

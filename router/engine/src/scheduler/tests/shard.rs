@@ -1,9 +1,15 @@
 //! A shard whose answers depend on all that it finds in its KV cache and image slots, and the
 //! same model computed with no cache at all.
+//!
+//! Its window blocks and recurrent states hold a digest of the whole sequence up to each position. So a row
+//! that resumes from a recycled block, or from the wrong state, is caught at once.
 
 use std::collections::{HashMap, HashSet};
 
-use tengen_proto::{Admission, BLOCK_TOKENS, Encode, Encoded, Forward, Row, RowOutput, Sampling, Token};
+use tengen_proto::{
+    Admission, BLOCK_TOKENS, Encode, Encoded, Forward, MAX_TENTATIVE_TOKENS, Row, RowOutput, Sampling, Token,
+    first_window_block,
+};
 
 use crate::scheduler::{Request, Settings};
 
@@ -35,15 +41,16 @@ fn score(state: u64, id: u32) -> Token {
 }
 
 /// The scores and tokens that a choice must get.
-pub fn expected(request: &Request, sampling: &Sampling) -> (Vec<Token>, Vec<Token>) {
+pub fn expected(request: &Request, sampling: &Sampling, settings: &Settings) -> (Vec<Token>, Vec<Token>) {
     let mut inputs: Vec<u64> = request.prompt.iter().map(|&id| id.into()).collect();
     for image in &request.images {
         for (index, position) in image.spans.iter().cloned().flatten().enumerate() {
             inputs[position] = feature(image.chunk.pixels[0], index);
         }
     }
-    let (mut state, mut scores, mut tokens) = (0, Vec::new(), Vec::<Token>::new());
-    for (position, input) in inputs.into_iter().enumerate() {
+    let (mut state, mut scores, mut tokens) =
+        (settings.is_long(inputs.len()).into(), Vec::new(), Vec::<Token>::new());
+    for (position, &input) in inputs.iter().enumerate() {
         state = mix(state, mix(state, input));
         let next = request.prompt.get(position + 1).filter(|_| request.score_prompt);
         scores.extend(next.map(|&id| score(state, id)));
@@ -53,6 +60,10 @@ pub fn expected(request: &Request, sampling: &Sampling) -> (Vec<Token>, Vec<Toke
     {
         let token = sample(state, history[history.len() - 1], sampling, &history);
         state = mix(state, mix(state, token.id.into()));
+        inputs.push(token.id.into());
+        if settings.long_rope_after == Some(inputs.len() - 1) {
+            state = inputs.iter().fold(1, |state, &input| mix(state, mix(state, input)));
+        }
         history.push(token.id);
         tokens.push(token);
     }
@@ -68,18 +79,53 @@ struct Picture {
 pub struct FakeShard {
     settings: Settings,
     pub blocks: HashMap<u32, [u64; BLOCK_TOKENS]>,
+    pub window_blocks: HashMap<u32, [u64; BLOCK_TOKENS]>,
+    /// The digest at each position where a state can resume.
+    pub states: HashMap<u32, HashMap<usize, u64>>,
     slots: HashMap<u32, Admission>,
     pictures: HashMap<u32, Picture>,
+    pub window_copies: usize,
+    pub state_copies: usize,
+    pub state_trims: usize,
+    /// Rows that took back tentative tokens.
+    pub rewinds: usize,
 }
 
 impl FakeShard {
     pub fn new(settings: Settings) -> Self {
-        Self { settings, blocks: HashMap::new(), slots: HashMap::new(), pictures: HashMap::new() }
+        let (blocks, window_blocks, states, slots, pictures) = Default::default();
+        let [window_copies, state_copies, state_trims, rewinds] = [0; 4];
+        Self {
+            settings,
+            blocks,
+            window_blocks,
+            states,
+            slots,
+            pictures,
+            window_copies,
+            state_copies,
+            state_trims,
+            rewinds,
+        }
     }
 
     pub fn forward(&mut self, forward: &Forward) -> Vec<RowOutput> {
+        self.window_copies += forward.window_copies.len();
+        self.state_copies += forward.state_copies.len();
+        self.state_trims += forward.state_trims.len();
         for copy in &forward.copies {
             self.blocks.insert(copy.target, self.blocks[&copy.source]);
+        }
+        for copy in &forward.window_copies {
+            self.window_blocks.insert(copy.target, self.window_blocks[&copy.source]);
+        }
+        for copy in &forward.state_copies {
+            self.states.insert(copy.target, self.states[&copy.source].clone());
+        }
+        for trim in &forward.state_trims {
+            let (state, position) = (self.states.get_mut(&trim.state).unwrap(), trim.position as usize);
+            assert!(state.contains_key(&position), "the state cannot be trimmed to {position}");
+            state.retain(|&resumable, _| resumable <= position);
         }
         let (mut slots, mut written) = (HashSet::new(), HashSet::new());
         for row in &forward.rows {
@@ -91,7 +137,49 @@ impl FakeShard {
             );
             assert!(!row.token_ids.is_empty() && (!row.masked || row.samples == 1));
         }
+        let (mut states, mut written) = (HashSet::new(), HashSet::new());
+        for row in &forward.rows {
+            assert!(!self.settings.groups.is_recurrent() || states.insert(row.state));
+            let blocks = row.blocks.len() - row.start as usize / BLOCK_TOKENS;
+            assert!(row.window_blocks.iter().rev().take(blocks).all(|&block| written.insert(block)));
+        }
         forward.rows.iter().map(|row| self.row(row)).collect()
+    }
+
+    /// `digests` has the digest before each position of the sequence, and after its last.
+    fn window_layers(&mut self, row: &Row, digests: &[u64]) {
+        let (start, groups) = (row.start as usize, self.settings.groups);
+        if !groups.has_window() {
+            return assert!(row.window_blocks.is_empty());
+        }
+        let first = first_window_block(start, groups.window);
+        assert_eq!(first + row.window_blocks.len(), row.blocks.len());
+        assert!(row.window_blocks.iter().all(|&block| (block as usize) < groups.window_blocks));
+        for position in (start + 1).saturating_sub(groups.window)..digests.len() - 1 {
+            let block =
+                self.window_blocks.entry(row.window_blocks[position / BLOCK_TOKENS - first]).or_default();
+            let cell = &mut block[position % BLOCK_TOKENS];
+            if position >= start {
+                *cell = digests[position + 1];
+            }
+            assert_eq!(*cell, digests[position + 1], "the window is wrong at {position}");
+        }
+    }
+
+    fn recurrent_layers(&mut self, row: &Row, digests: &[u64]) {
+        let (start, tentative, groups) = (row.start as usize, row.tentative as usize, self.settings.groups);
+        if !groups.is_recurrent() {
+            return assert_eq!((row.state, tentative), (0, 0));
+        }
+        assert!((row.state as usize) < groups.states + groups.snapshots);
+        assert!(tentative <= row.token_ids.len().min(MAX_TENTATIVE_TOKENS));
+        let state = self.states.entry(row.state).or_default();
+        assert!(
+            start == 0 || state.get(&start) == Some(&digests[start]),
+            "the state cannot resume at {start}"
+        );
+        self.rewinds += usize::from(start > 0 && state.contains_key(&(start + 1)));
+        *state = digests.iter().copied().enumerate().skip(digests.len() - 1 - tentative).collect();
     }
 
     fn row(&mut self, row: &Row) -> RowOutput {
@@ -108,15 +196,23 @@ impl FakeShard {
         }
         let start = row.start as usize;
         let earlier = row.blocks.iter().flat_map(|block| self.blocks.get(block).into_iter().flatten());
-        let mut state = earlier.take(start).fold(0, |state, &cell| mix(state, cell));
-        let mut states = Vec::new();
+        assert_eq!(row.long_rope.is_some(), self.settings.long_rope_after.is_some());
+        let mut state = u64::from(row.long_rope());
+        let mut digests = vec![state];
+        for &cell in earlier.take(start) {
+            state = mix(state, cell);
+            digests.push(state);
+        }
         for (position, input) in (start..).zip(inputs) {
             let cell = mix(state, input);
             self.blocks.entry(row.blocks[position / BLOCK_TOKENS]).or_default()[position % BLOCK_TOKENS] =
                 cell;
             state = mix(state, cell);
-            states.push(state);
+            digests.push(state);
         }
+        self.window_layers(row, &digests);
+        self.recurrent_layers(row, &digests);
+        let states = &digests[start + 1..];
 
         self.slots.extend(row.admission.clone().map(|admission| (row.slot, admission)));
         let Admission { sampling, history, .. } = self.slots.get_mut(&row.slot).unwrap();

@@ -7,9 +7,9 @@ use tengen_proto::{BLOCK_TOKENS, Sampling};
 
 use super::{
     Bench, ROOMY, owner, picture, request, respell,
-    shard::{BROKEN_PICTURE, POISON},
+    shard::{BROKEN_PICTURE, FakeShard, POISON, VOCABULARY},
 };
-use crate::scheduler::{CallId, Counts, Owner, SequenceId, Settings, ledger::STARVATION};
+use crate::scheduler::{CallId, Counts, Groups, Owner, Request, SequenceId, Settings, ledger::STARVATION};
 
 const SEEDS: u64 = 48;
 const STEPS: usize = 1500;
@@ -27,14 +27,42 @@ fn settings(rng: &mut StdRng) -> Settings {
     }
 }
 
+/// Window layers, recurrent layers or both, often with the least room that a shard may offer.
+fn hybrid_settings(rng: &mut StdRng) -> Settings {
+    let settings = Settings { blocks: *[6, 12, 40, 100].choose(rng).unwrap(), ..settings(rng) };
+    let mut one_of = |values: &[usize]| *values.choose(rng).unwrap();
+    let (window, recurrent) = [(true, false), (false, true), (true, true)][one_of(&[0, 1, 1, 2])];
+    let mut groups = Groups::default();
+    if window {
+        groups.window = one_of(&[1, 8, 32, 33, 70, 300]);
+        groups.window_blocks = groups.window_blocks_for(1).min(settings.blocks) + one_of(&[0, 2, 9, 40]);
+    }
+    if recurrent {
+        (groups.states, groups.snapshots) = (one_of(&[1, 2, 5, 16]), one_of(&[0, 1, 3, 20, 20]));
+    }
+    let long_rope_after = Some(one_of(&[0, 0, 33, 64, 150])).filter(|&tokens| tokens > 0);
+    Settings { groups, long_rope_after, ..settings }
+}
+
+/// Begins a prompt with the latest finished chat, answer included.
+fn continue_last_chat(bench: &Bench, request: &mut Request) {
+    let Some(chat) = bench.readers.values().rfind(|reader| reader.outcome == Some(Ok(()))) else { return };
+    for (position, token) in (0..request.prompt.len()).zip(chat.transcript()) {
+        respell(request, position, token % VOCABULARY);
+    }
+}
+
 /// Returns the ids of a new job's choices, and whether it is bound to fail.
 fn submit(bench: &mut Bench, rng: &mut StdRng, owner: Owner) -> (Vec<SequenceId>, bool) {
     let room = (bench.scheduler.settings.blocks * BLOCK_TOKENS).min(260);
     let length = if rng.random_bool(0.2) { 32 + rng.random_range(0..3) } else { rng.random_range(1..room) };
     let mut request = request(rng.random_range(0..3), length, rng.random_range(0..=(room - length).min(90)));
-    if rng.random_bool(0.5) {
+    if rng.random_bool(0.2) {
+        continue_last_chat(bench, &mut request);
+    } else if rng.random_bool(0.5) {
         respell(&mut request, rng.random_range(0..length), 1);
     }
+    request.preamble = [0, 70, 130][length % 3].min(request.prompt.len());
     request.eos_ids.extend(rng.random_bool(0.3).then_some(7));
     request.score_prompt = rng.random_bool(0.2);
     (request.owner, request.salt) = (owner, [rng.random_bool(0.1).into(); 32]);
@@ -97,7 +125,7 @@ impl StarvationAudit {
     }
 }
 
-fn simulate(seed: u64) -> Counts {
+fn simulate(seed: u64, settings: fn(&mut StdRng) -> Settings) -> Bench {
     let mut rng = StdRng::seed_from_u64(seed);
     let mut bench = Bench::new(settings(&mut rng));
     let (mut must_succeed, mut owner, mut audit) = (Vec::new(), Owner::default(), StarvationAudit::default());
@@ -128,16 +156,34 @@ fn simulate(seed: u64) -> Counts {
     bench.readers.keys().for_each(|&id| bench.scheduler.set_paused(id, false));
     bench.finish_all();
     assert_eq!(bench.scheduler.load().blocks.used, 0);
+    assert_eq!((bench.scheduler.load().window_blocks.used, bench.scheduler.load().states.used), (0, 0));
     for id in must_succeed {
         assert_eq!(bench.readers[&id].outcome, Some(Ok(())), "{id:?}");
     }
-    bench.scheduler.counts()
+    bench
 }
 
 #[test]
 fn random_traffic_gets_the_answers_of_a_cold_run() {
-    let runs: Vec<_> = (0..SEEDS).inspect(|seed| println!("seed {seed}")).map(simulate).collect();
-    let total = |count: fn(&Counts) -> u64| runs.iter().map(count).sum::<u64>();
+    check(settings);
+}
+
+#[test]
+fn so_it_does_with_windows_recurrent_states_and_longrope() {
+    let runs = check(hybrid_settings);
+    let total = |count: fn(&FakeShard) -> usize| runs.iter().map(|run| count(&run.shard)).sum::<usize>();
+    assert!(total(|shard| shard.window_copies) > 100);
+    assert!(total(|shard| shard.state_copies) > 100);
+    assert!(total(|shard| shard.state_trims) > 100);
+    assert!(total(|shard| shard.rewinds) > 100);
+}
+
+fn check(settings: fn(&mut StdRng) -> Settings) -> Vec<Bench> {
+    let seeds = std::env::var("SIMULATION_SEEDS").map_or(SEEDS, |seeds| seeds.parse().unwrap());
+    let runs: Vec<_> =
+        (0..seeds).inspect(|seed| println!("seed {seed}")).map(|seed| simulate(seed, settings)).collect();
+    let total =
+        |count: fn(&Counts) -> u64| runs.iter().map(|run| count(&run.scheduler.counts())).sum::<u64>();
     // A simulation that never met the hard cases would prove nothing.
     assert!(total(|counts| counts.preemptions) > 100);
     assert!(total(|counts| counts.late_masks) > 100);
@@ -145,4 +191,5 @@ fn random_traffic_gets_the_answers_of_a_cold_run() {
     assert!(total(|counts| counts.encoded_images) > 100);
     assert!(total(|counts| counts.accepted_tokens) > 100);
     assert!(total(|counts| counts.drafted_tokens - counts.accepted_tokens) > 100);
+    runs
 }

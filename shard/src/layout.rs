@@ -1,0 +1,131 @@
+//! Sorts a rank's layers by the state that they keep, from the config alone.
+
+use tengen_proto::{BLOCK_TOKENS, CacheGroup, CacheKind};
+
+use crate::config::{Config, MixerConfig, RecurrentConfig};
+use crate::ops::{KvKind, KvShape, ScanShape, StateShape};
+use crate::split::Split;
+
+/// Attention is sharp if its scale is this many times the usual one. Gemma 4's is 16 times and more.
+const SHARP_SCALE: f32 = 2.0;
+
+#[derive(Default)]
+pub struct Layout {
+    pub pools: Vec<Pool>,
+    pub states: Option<StateShape>,
+    /// The window of the layers that give blocks back.
+    pub window: Option<usize>,
+    /// One for each layer.
+    pub places: Vec<Place>,
+}
+
+/// Layers of one cache group whose keys and values have one shape.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Pool {
+    pub windowed: bool,
+    /// Of one block.
+    pub shape: KvShape,
+}
+
+/// Where a layer's state is.
+#[derive(Clone, Copy, Default)]
+pub struct Place {
+    /// Recurrent layers have no use for this.
+    pub pool: usize,
+    /// Counted within the pool, or among the recurrent layers.
+    pub layer: usize,
+}
+
+/// The bytes of one block or state of each cache group, or 0 if the model has no such layers.
+#[derive(Clone, Copy, Default)]
+pub struct Units {
+    pub block: u64,
+    pub window_block: u64,
+    pub state: u64,
+}
+
+impl Layout {
+    pub fn new(config: &Config, split: Split) -> Self {
+        let mut layout = Self::default();
+        for layer in &config.layers {
+            let place = match layer.mixer {
+                MixerConfig::Attention(attention) => match attention.shared_with {
+                    Some(source) => layout.places[source],
+                    None => {
+                        let window = attention.window.filter(|window| *window < config.context_length);
+                        layout.window = layout.window.or(window);
+                        let kv_heads = split.heads(attention.heads, attention.kv_heads).kv.len();
+                        let sharp = attention.scale * (attention.head_dim as f32).sqrt() >= SHARP_SCALE;
+                        let kind = if sharp { KvKind::Sharp } else { KvKind::Plain };
+                        layout.add_paged(window.is_some(), kv_heads, attention.head_dim, kind)
+                    }
+                },
+                MixerConfig::Latent(latent) => {
+                    layout.add_paged(false, 1, latent.rotated_dim + latent.kv_rank, KvKind::Latent)
+                }
+                MixerConfig::Recurrent(recurrent) => {
+                    let states = layout.states.get_or_insert(state_shape(recurrent, split));
+                    states.layers += 1;
+                    Place { pool: 0, layer: states.layers - 1 }
+                }
+            };
+            layout.places.push(place);
+        }
+        layout
+    }
+
+    fn add_paged(&mut self, windowed: bool, kv_heads: usize, head_dim: usize, kind: KvKind) -> Place {
+        let with = |layers| Pool { windowed, shape: KvShape { layers, blocks: 1, kv_heads, head_dim, kind } };
+        let known = self.pools.iter().position(|pool| *pool == with(pool.shape.layers));
+        let pool = known.unwrap_or(self.pools.len());
+        self.pools.extend(known.is_none().then(|| with(0)));
+        self.pools[pool].shape.layers += 1;
+        Place { pool, layer: self.pools[pool].shape.layers - 1 }
+    }
+
+    fn shapes(&self, windowed: bool) -> impl Iterator<Item = KvShape> {
+        self.pools.iter().filter(move |pool| pool.windowed == windowed).map(|pool| pool.shape)
+    }
+
+    /// With keys and values of `element_bytes` each.
+    pub fn units(&self, element_bytes: usize) -> Units {
+        let values = |shape: KvShape| {
+            shape.layers * shape.kv_heads * shape.head_dim * if shape.kind == KvKind::Latent { 1 } else { 2 }
+        };
+        let block = |windowed| {
+            (self.shapes(windowed).map(values).sum::<usize>() * BLOCK_TOKENS * element_bytes) as u64
+        };
+        // A convolution of one tap has an empty state, but rows name one all the same.
+        let state = self.states.map_or(0, |states| states.bytes().max(1));
+        Units { block: block(false), window_block: block(true), state }
+    }
+
+    pub fn groups(&self, element_bytes: usize) -> Vec<CacheGroup> {
+        let layers = |windowed| self.shapes(windowed).map(|shape| shape.layers).sum();
+        let Units { block, window_block, state } = self.units(element_bytes);
+        let groups = [
+            (CacheKind::Full, layers(false), 0, block),
+            (CacheKind::Window, layers(true), self.window.unwrap_or(0), window_block),
+            (CacheKind::Recurrent, self.states.map_or(0, |states| states.layers), 0, state),
+        ];
+        let group = |(kind, layers, window, unit_bytes): (CacheKind, usize, usize, u64)| {
+            (layers > 0).then_some(CacheGroup {
+                kind: kind.into(),
+                layers: layers as u32,
+                window: window as u32,
+                unit_bytes,
+            })
+        };
+        groups.into_iter().filter_map(group).collect()
+    }
+}
+
+/// This rank's part of a recurrent layer's state, for no layers yet.
+fn state_shape(recurrent: RecurrentConfig, split: Split) -> StateShape {
+    let scan = recurrent.scan.map(|scan| {
+        let heads = split.heads(scan.shape.value_heads, scan.shape.key_heads);
+        ScanShape { key_heads: heads.kv.len(), value_heads: heads.query.len(), ..scan.shape }
+    });
+    let channels = scan.map_or_else(|| split.share(recurrent.channels).len(), ScanShape::channels);
+    StateShape { layers: 0, channels, taps: recurrent.taps, scan }
+}
