@@ -7,7 +7,7 @@ use candle_core::{D, DType, Device, Tensor};
 use tengen_kernels::{self as kernels, Isa, Kernels, PackedMatrix};
 use tengen_proto::BlockId;
 
-use super::host::{read, read_all};
+use super::host::{read, read_all, read_optional};
 use super::states::tuned::TunedStates;
 use super::{
     Activation, Attention, Bias, CHEAP_TOKENS_ON_CPU, Capabilities, KvCache, KvKind, KvShape, Linear, Ops,
@@ -111,7 +111,7 @@ impl Ops for Tuned {
 
     fn weighted_sums(&self, parts: &[Tensor], terms: &[(f32, u32)], each: usize) -> Result<Tensor> {
         let width = parts[0].dim(1)?;
-        let sums = read_all(&Vec::from_iter(parts), |parts| {
+        let sums = read_all(parts, |parts| {
             let rows: Vec<_> = parts.iter().flat_map(|part| part.chunks_exact(width)).collect();
             let terms: Vec<_> = terms.iter().map(|&(weight, row)| (rows[row as usize], weight)).collect();
             self.0.weighted_sums(&terms, each, width)
@@ -182,10 +182,7 @@ impl Pass for Step<'_> {
         let (angles, norms) =
             (rotary.map(|r| (&r.cos, &r.sin)).unzip(), qk_norm.map(|n| (&n.query, &n.key)).unzip());
         let tensors = [Some(qkv), angles.0, angles.1, norms.0, norms.1, sinks];
-        let mixed = read_all(&Vec::from_iter(tensors.into_iter().flatten()), |slices| {
-            let mut slices = slices.iter().copied();
-            let [qkv, cos, sin, query, key, sink_scores] =
-                tensors.map(|tensor| tensor.and_then(|_| slices.next()).unwrap_or_default());
+        let mixed = read_optional(tensors, |[qkv, cos, sin, query, key, sink_scores]| {
             let qk_norm = qk_norm.map(|norm| kernels::QkNorm { query, key, eps: norm.eps });
             let attention =
                 kernels::Attention { heads, scale, window, rotary: kernels::Rotary { cos, sin }, qk_norm };
