@@ -49,10 +49,6 @@ pub struct LayerInput {
     norm: Tensor,
 }
 
-fn whole(loader: &Loader, layer: String, shape: (usize, usize)) -> Result<Box<dyn Linear>> {
-    loader.picked(&layer, shape, false, |all| vec![all])
-}
-
 impl LayerEmbeddings {
     pub fn load(
         builder: Builder,
@@ -68,10 +64,10 @@ impl LayerEmbeddings {
         )?;
         Ok(Self {
             table: Table::load(builder, table, vocab_size)?,
-            projection: whole(
-                loader,
-                format!("{prefix}per_layer_model_projection"),
+            projection: loader.whole(
+                &format!("{prefix}per_layer_model_projection"),
                 (columns, config.hidden_size),
+                false,
             )?,
             norm: builder.norm(&format!("{prefix}per_layer_projection_norm"), width)?,
         })
@@ -92,8 +88,8 @@ impl LayerInput {
         let (loader, hidden) = (builder.loader, builder.config.hidden_size);
         Ok(Self {
             columns: index * width..(index + 1) * width,
-            gate: whole(loader, format!("{layer}.per_layer_input_gate"), (width, hidden))?,
-            projection: whole(loader, format!("{layer}.per_layer_projection"), (hidden, width))?,
+            gate: loader.whole(&format!("{layer}.per_layer_input_gate"), (width, hidden), false)?,
+            projection: loader.whole(&format!("{layer}.per_layer_projection"), (hidden, width), false)?,
             norm: builder.norm(&format!("{layer}.post_per_layer_input_norm"), hidden)?,
         })
     }

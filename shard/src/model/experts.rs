@@ -65,7 +65,7 @@ impl Experts {
         let shape = (routing.experts, builder.config.hidden_size);
         Ok(Self {
             routing,
-            router: loader.unquantized().picked(&router, shape, biased, |all| vec![all])?,
+            router: loader.unquantized().whole(&router, shape, biased)?,
             choice_bias: routing.groups.map(choice_bias).transpose()?.unwrap_or_default(),
             scales: None,
             experts: (0..routing.experts).map(expert).collect::<Result<_>>()?,

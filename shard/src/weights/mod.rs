@@ -107,18 +107,30 @@ impl<'a> Loader<'a> {
     /// A whole layer, never quantized, with its bias if it has one.
     pub fn linear(&self, layer: &str, outputs: usize, inputs: usize) -> Result<Box<dyn Linear>> {
         let biased = self.contains(&format!("{layer}.bias"));
-        self.unquantized().row_parallel(layer, outputs, (inputs, 0..inputs), biased)
+        self.unquantized().whole(layer, (outputs, inputs), biased)
+    }
+
+    /// A layer of which every rank has all.
+    pub fn whole(
+        &self,
+        layer: &str,
+        (outputs, inputs): (usize, usize),
+        biased: bool,
+    ) -> Result<Box<dyn Linear>> {
+        self.row_parallel(layer, outputs, (inputs, 0..inputs), biased)
     }
 
     /// A layer of which this rank computes some outputs: those of `parts`, stacked.
     pub fn column_parallel(&self, parts: &[Part], inputs: usize, biased: bool) -> Result<Box<dyn Linear>> {
-        let slice = |Part { layer, outputs, rows }: &Part, suffix: &str, columns| -> Result<Slice> {
-            Ok(self.checkpoint.matrix(&format!("{layer}.{suffix}"), *outputs, columns)?.rows(rows.clone()))
-        };
-        let weights = parts.iter().map(|part| slice(part, "weight", inputs)).collect::<Result<Vec<_>>>()?;
-        let biases = parts.iter().map(|part| slice(part, "bias", 1)?.values());
-        let bias = if biased { Some(biases.collect::<Result<Vec<_>>>()?.concat()) } else { None };
-        self.pack(&weights, bias)
+        self.stack(inputs, biased, |suffix, columns| {
+            let slice = |Part { layer, outputs, rows }: &Part| {
+                Ok(self
+                    .checkpoint
+                    .matrix(&format!("{layer}.{suffix}"), *outputs, columns)?
+                    .rows(rows.clone()))
+            };
+            parts.iter().map(slice).collect()
+        })
     }
 
     /// The rows that `pick` takes from a stored layer, stacked.
@@ -129,11 +141,20 @@ impl<'a> Loader<'a> {
         biased: bool,
         pick: impl Fn(Slice<'a>) -> Vec<Slice<'a>>,
     ) -> Result<Box<dyn Linear>> {
-        let picked = |suffix, columns| {
+        self.stack(inputs, biased, |suffix, columns| {
             self.checkpoint.matrix(&format!("{layer}.{suffix}"), outputs, columns).map(&pick)
-        };
-        let bias = || picked("bias", 1)?.into_iter().map(Slice::values).collect::<Result<Vec<_>>>();
-        self.pack(&picked("weight", inputs)?, biased.then(bias).transpose()?.map(|parts| parts.concat()))
+        })
+    }
+
+    /// `rows` gives the slices of the weight or of the bias, from its suffix and its width.
+    fn stack(
+        &self,
+        inputs: usize,
+        biased: bool,
+        rows: impl Fn(&str, usize) -> Result<Vec<Slice<'a>>>,
+    ) -> Result<Box<dyn Linear>> {
+        let bias = || rows("bias", 1)?.into_iter().map(Slice::values).collect::<Result<Vec<_>>>();
+        self.pack(&rows("weight", inputs)?, biased.then(bias).transpose()?.map(|parts| parts.concat()))
     }
 
     /// A layer of which this rank reads some inputs. The ranks' results are summed, so only one adds the bias.

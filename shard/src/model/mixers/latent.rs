@@ -50,7 +50,7 @@ pub fn load(builder: Builder, path: &str, config: LatentConfig, place: Place) ->
     let (own, name) = (builder.split.heads(heads, 1).query, |name: &str| format!("{path}.{name}"));
 
     let query_compression = |rank| -> Result<_> {
-        let linear = loader.picked(&name("q_a_proj"), (rank, hidden), biased, |all| vec![all])?;
+        let linear = loader.whole(&name("q_a_proj"), (rank, hidden), biased)?;
         Ok((linear, builder.norm(&name("q_a_layernorm"), rank)?))
     };
     let (query_layer, query_dim) =
