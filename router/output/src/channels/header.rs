@@ -18,19 +18,19 @@ const WORDS: [&str; 6] = ["assistant", ANALYSIS, COMMENTARY, FINAL, "json", TO_I
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Channel {
     Reasoning,
-    /// Commentary for the user, which announces calls.
-    Preamble,
+    /// Text for the user, which announces calls.
+    Commentary,
     Answer,
 }
 
 /// Where a message's text goes, if its header says. A call that fails is text, whatever its channel.
 pub(super) fn channel(header: &str) -> Option<Channel> {
     if around_recipient(header).is_some() {
-        return Some(Channel::Preamble);
+        return Some(Channel::Commentary);
     }
     let named = header.rsplit_once(CHANNEL)?.1.trim_start();
     let channels =
-        [(ANALYSIS, Channel::Reasoning), (COMMENTARY, Channel::Preamble), (FINAL, Channel::Answer)];
+        [(ANALYSIS, Channel::Reasoning), (COMMENTARY, Channel::Commentary), (FINAL, Channel::Answer)];
     channels.into_iter().find(|(name, _)| named.starts_with(name)).map(|(_, channel)| channel)
 }
 

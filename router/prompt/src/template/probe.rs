@@ -5,7 +5,7 @@ use std::cell::Cell;
 use serde_json::{Map, Value};
 use tengen_jinja::{Origin, Text};
 
-use super::repairs::{Preamble, Repairs};
+use super::repairs::{Repairs, TextBeforeCalls};
 use super::switches::EFFORTS;
 use super::{Context, Program, Template};
 use crate::formats::ReasoningFormat;
@@ -145,14 +145,14 @@ fn needed_repairs(render: impl Fn(Conversation, Repairs) -> Option<Text>) -> Rep
     let Some(with_text) = as_sent(calling(WORD, None)) else { return Repairs::default() };
     let after_result = with_text.find(RESULT).is_some_and(|result| with_text.find(WORD) > Some(result));
     let unprompted = Conversation { add_generation_prompt: Some(false), ..calling(WORD, None) };
-    let preamble = if as_sent(calling(WORD, Some(WORD))).is_none() {
-        Preamble::Refused
+    let text_before_calls = if as_sent(calling(WORD, Some(WORD))).is_none() {
+        TextBeforeCalls::Refused
     } else if after_result && as_sent(unprompted) == Some(with_text) {
-        Preamble::Misplaced
+        TextBeforeCalls::Misplaced
     } else {
-        Preamble::Kept
+        TextBeforeCalls::Kept
     };
-    Repairs { preamble, ..Repairs::default() }
+    Repairs { text_before_calls, ..Repairs::default() }
 }
 
 /// Quotes around the word mean that the template printed the whole list of parts, not their text.

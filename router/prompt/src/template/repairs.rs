@@ -16,12 +16,12 @@ pub(crate) struct Repairs {
     pub tools: Option<&'static CallFormat>,
     /// It reads reasoning from a chunk of the content, and from no field.
     pub reasoning_as_chunk: bool,
-    pub preamble: Preamble,
+    pub text_before_calls: TextBeforeCalls,
 }
 
 /// What a template does with the text that an assistant wrote before its calls.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Preamble {
+pub(crate) enum TextBeforeCalls {
     #[default]
     Kept,
     /// It raises an error if the turn has reasoning too.
@@ -38,9 +38,9 @@ impl Repairs {
             if turn.calls.is_empty() {
                 continue;
             }
-            match self.preamble {
-                Preamble::Refused if turn.reasoning.is_some() => move_text_to_reasoning(turn),
-                Preamble::Misplaced if Some(index) == last => move_text_to_reasoning(turn),
+            match self.text_before_calls {
+                TextBeforeCalls::Refused if turn.reasoning.is_some() => move_text_to_reasoning(turn),
+                TextBeforeCalls::Misplaced if Some(index) == last => move_text_to_reasoning(turn),
                 _ => {}
             }
             if let Some(format) = self.calls {
