@@ -55,6 +55,15 @@ pub fn copy_model(folder: impl AsRef<Path>) -> TempDir {
     copy
 }
 
+/// Changes the config.json of such a copy, and gives it as written.
+pub fn edit_config(copy: &TempDir, change: impl FnOnce(&mut Value)) -> Value {
+    let file = copy.path().join("config.json");
+    let mut config = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+    change(&mut config);
+    fs::write(file, config.to_string()).unwrap();
+    config
+}
+
 /// `tiny-llama` with SmolLM2's tokenizer, and a random embedding for each of its tokens.
 pub fn tiny_with_real_vocabulary() -> TempDir {
     const EMBEDDINGS: &str = "model.embed_tokens.weight";
@@ -64,9 +73,7 @@ pub fn tiny_with_real_vocabulary() -> TempDir {
     for name in ["tokenizer.json", "tokenizer_config.json"] {
         fs::copy(real.join(name), file(name)).unwrap();
     }
-    let mut config: Value = serde_json::from_slice(&fs::read(file("config.json")).unwrap()).unwrap();
-    config["vocab_size"] = TOKENS.into();
-    fs::write(file("config.json"), config.to_string()).unwrap();
+    let config = edit_config(&folder, |config| config["vocab_size"] = TOKENS.into());
 
     let (mut random, width) = (StdRng::seed_from_u64(0), config["hidden_size"].as_u64().unwrap() as usize);
     let bfloat16 = |_| ((random.random_range(-0.2..0.2_f32).to_bits() >> 16) as u16).to_le_bytes();

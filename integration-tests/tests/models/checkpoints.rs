@@ -4,22 +4,14 @@ use std::{fs, path::Path};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tengen_integration_tests::{Launch, copy_model, fixture, reference::TEXT_TOLERANCE};
+use tengen_integration_tests::{Launch, copy_model, edit_config, fixture, reference::TEXT_TOLERANCE};
 
 use crate::{mean, prompt_errors, recorded};
-
-fn edit(file: &Path, change: impl FnOnce(&mut Value)) {
-    let mut json = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
-    change(&mut json);
-    fs::write(file, json.to_string()).unwrap();
-}
 
 /// A dot in `field` leads into an object.
 fn with_field(model: &str, field: &str, value: Value) -> TempDir {
     let copy = copy_model(fixture(model));
-    edit(&copy.path().join("config.json"), |config| {
-        *field.split('.').fold(config, |object, key| &mut object[key]) = value
-    });
+    edit_config(&copy, |config| *field.split('.').fold(config, |object, key| &mut object[key]) = value);
     copy
 }
 
@@ -78,7 +70,7 @@ fn each_detail_of_a_tiny_checkpoint_shows_in_its_logprobs() {
 fn gemma4_is_read_as_transformers_saves_it() {
     let layers = json!({"2": {"head_dim": 32, "num_key_value_heads": 1}});
     let saved = with_field("tiny-gemma4-text", "per_layer_config", layers);
-    edit(&saved.path().join("config.json"), |config| {
+    edit_config(&saved, |config| {
         for field in ["global_head_dim", "num_global_key_value_heads"] {
             config.as_object_mut().unwrap().remove(field).unwrap();
         }
@@ -101,7 +93,7 @@ fn rope_flags_stand_for_the_configs_scaling() {
     let unscaled = with_field("tiny-qwen3", "rope_parameters", json!({"rope_theta": 1e6}));
     assert!(error_of(unscaled.path(), &["--rope-factor", "3"]) < TEXT_TOLERANCE);
     let unscaled = with_field("tiny-qwen2", "rope_scaling", Value::Null);
-    edit(&unscaled.path().join("config.json"), |config| config["max_position_embeddings"] = json!(64));
+    edit_config(&unscaled, |config| config["max_position_embeddings"] = json!(64));
     assert!(error_of(unscaled.path(), &["--rope-scaling", "yarn", "--rope-factor", "8"]) < TEXT_TOLERANCE);
     check_refused(unscaled.path(), &["--rope-scaling", "dynamic"], &["dynamic", "linear or yarn"]);
 }

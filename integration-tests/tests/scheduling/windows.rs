@@ -3,9 +3,9 @@
 use std::fs;
 
 use safetensors::SafeTensors;
-use serde_json::{Value, json};
+use serde_json::json;
 use tempfile::TempDir;
-use tengen_integration_tests::{Launch, copy_model, fixture};
+use tengen_integration_tests::{Launch, copy_model, edit_config, fixture};
 
 use crate::baseline::{cached_tokens, complete, completion};
 use crate::{metric, tokens};
@@ -18,12 +18,12 @@ const TOKEN_BYTES: u64 = 2 * 2 * 32 * 6;
 fn gemma_shaped() -> TempDir {
     let folder = copy_model(fixture("tiny-gemma3-text"));
     let file = |name| folder.path().join(name);
-    let mut config: Value = serde_json::from_slice(&fs::read(file("config.json")).unwrap()).unwrap();
-    config["num_hidden_layers"] = 6.into();
-    config["sliding_window_pattern"] = 6.into();
-    config["sliding_window"] = 512.into();
-    config["max_position_embeddings"] = 32_768.into();
-    fs::write(file("config.json"), config.to_string()).unwrap();
+    edit_config(&folder, |config| {
+        config["num_hidden_layers"] = 6.into();
+        config["sliding_window_pattern"] = 6.into();
+        config["sliding_window"] = 512.into();
+        config["max_position_embeddings"] = 32_768.into();
+    });
 
     let weights = fs::read(file("model.safetensors")).unwrap();
     let mut tensors = SafeTensors::deserialize(&weights).unwrap().tensors();

@@ -28,6 +28,20 @@ pub fn offering_to(model: &Model, source: &str, parallel: bool) -> ReplyPlan {
     model.plan(ReplySettings { chat, ..ReplySettings::default() })
 }
 
+/// `expected` is the reasoning, the text and the calls that each model must find in `written`.
+#[track_caller]
+pub fn check_reading(
+    models: [&Model; 2],
+    source: &str,
+    written: &str,
+    expected: (&str, &str, &[(&str, &str)]),
+) {
+    for model in models {
+        let reply = model.reply(&offering_to(model, source, true), written);
+        assert_eq!((&*reply.reasoning, &*reply.text, &*calls(&reply)), expected);
+    }
+}
+
 pub fn calls(reply: &Reply) -> Vec<(&str, &str)> {
     reply.calls.iter().map(|call| (call.name.as_str(), call.arguments.as_str())).collect()
 }

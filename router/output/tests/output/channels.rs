@@ -8,7 +8,7 @@ use proptest::sample::select;
 use serde_json::{Value, json};
 use tengen_output::{Event, Format, ReplyPlan, ReplySettings, Stop, ToolChoice, ToolSettings};
 
-use crate::calls::{calls, offering_to};
+use crate::calls::{calls, check_reading, offering_to};
 use crate::grammars::{calling, fits_weather, weather};
 use crate::model::*;
 
@@ -27,7 +27,7 @@ static MARKED: LazyLock<Model> = LazyLock::new(|| byte_level(MARKERS));
 static PLAIN: LazyLock<Model> = LazyLock::new(|| byte_level(&MARKERS[..1]));
 
 const THOUGHT: &str = "<|channel|>analysis<|message|>So.<|end|><|start|>assistant";
-const PREAMBLE: &str = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant";
+const COMMENTARY: &str = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant";
 const FINAL: &str = "<|channel|>final<|message|>";
 const HEADERS: [&str; 4] = [
     "<|channel|>commentary to=functions.f <|constrain|>json<|message|>",
@@ -38,10 +38,7 @@ const HEADERS: [&str; 4] = [
 
 #[track_caller]
 fn check(written: &str, reasoning: &str, text: &str, expected: &[(&str, &str)]) {
-    for model in [&MARKED, &PLAIN] {
-        let reply = model.reply(&offering_to(model, HARMONY, true), written);
-        assert_eq!((&*reply.reasoning, &*reply.text, &*calls(&reply)), (reasoning, text, expected));
-    }
+    check_reading([&MARKED, &PLAIN], HARMONY, written, (reasoning, text, expected));
 }
 
 fn without_tools(prompt: &str, stops: &[&str]) -> ReplyPlan {
@@ -53,7 +50,7 @@ fn without_tools(prompt: &str, stops: &[&str]) -> ReplyPlan {
 #[test]
 fn each_channel_has_its_place() {
     check(&format!("{THOUGHT}{FINAL} Two\n<|return|>"), "So.", " Two\n", &[]);
-    check(&format!("{THOUGHT}{THOUGHT}{PREAMBLE}{FINAL}Two<|end|>"), "So.\nSo.", "Wait.\nTwo", &[]);
+    check(&format!("{THOUGHT}{THOUGHT}{COMMENTARY}{FINAL}Two<|end|>"), "So.\nSo.", "Wait.\nTwo", &[]);
     check(&format!("<|channel|>analysis<|message|>So.{FINAL}Two"), "So.", "Two", &[]);
     check(&format!("{THOUGHT}<|channel|>fin"), "So.", "", &[]);
     check("Two", "", "Two", &[]);
@@ -75,7 +72,7 @@ fn the_recipient_may_stand_on_either_side_of_the_channel() {
     for header in HEADERS.into_iter().chain(["<|channel|>analysis to=f<|message|>\n"]) {
         let call = format!("{header}{}", read.1);
         check(&call, "", "", &[read]);
-        let two = format!("{THOUGHT}{PREAMBLE}{call}\n<|call|><|start|>assistant{call}<|call|>");
+        let two = format!("{THOUGHT}{COMMENTARY}{call}\n<|call|><|start|>assistant{call}<|call|>");
         check(&two, "So.", "Wait.", &[read, read]);
         let reply = MARKED.reply(&offering_to(&MARKED, HARMONY, false), &two);
         assert_eq!((calls(&reply), reply.stop.clone()), (vec![read], Some(Stop::Call)));
@@ -123,7 +120,7 @@ fn grammars_follow_the_channels() {
             [
                 format!("{header}{{}}"),
                 format!("{THOUGHT}{header}{{\"a\": 1}}<|call|>"),
-                format!("{THOUGHT}{PREAMBLE}{header}{{}}"),
+                format!("{THOUGHT}{COMMENTARY}{header}{{}}"),
                 format!("{THOUGHT}{FINAL}{{}}"),
                 format!("{FINAL}Two"),
                 format!("{header}{{\"a\": true}}"),

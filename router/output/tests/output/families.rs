@@ -9,7 +9,7 @@ use proptest::sample::select;
 use serde_json::{Value, json};
 use tengen_output::{Format, ReplySettings, Stop, ToolChoice, ToolSettings};
 
-use crate::calls::{calls, json_value, offering_to};
+use crate::calls::{calls, check_reading, json_value, offering_to};
 use crate::grammars::{calling, fits_weather, weather};
 use crate::model::*;
 
@@ -54,10 +54,7 @@ static PLAIN: LazyLock<Model> = LazyLock::new(|| byte_level(&MARKERS[..1]));
 
 #[track_caller]
 fn check(source: &str, written: &str, reasoning: &str, text: &str, expected: &[(&str, &str)]) {
-    for model in [&MARKED, &PLAIN] {
-        let reply = model.reply(&offering_to(model, source, true), written);
-        assert_eq!((&*reply.reasoning, &*reply.text, &*calls(&reply)), (reasoning, text, expected));
-    }
+    check_reading([&MARKED, &PLAIN], source, written, (reasoning, text, expected));
 }
 
 #[track_caller]
