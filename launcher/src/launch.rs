@@ -41,14 +41,14 @@ pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
         let mut supervisor = Supervisor::new()?;
         let (options, shard) = (args.model.clone(), args.shard.clone());
         let check = move |config: &str| tengen_shard::check(config, shards, &shard);
-        let find = move || model::find(&options, Wanted::Cached, &check);
+        let find = {
+            let check = check.clone();
+            move || model::find(&options, Wanted::Cached, &check)
+        };
         let Some(model) = processes::unless_signalled(find).await? else { return Ok(()) };
         let scratch = Scratch::create()?;
         let sockets = scratch.sockets(args.shard_uds_path.as_deref(), shards)?;
-        let folder = match &args.model.weights_cache_override {
-            Some(weights) => scratch.overlay(&model.folder, weights)?,
-            None => model.folder,
-        };
+        let folder = model.files(&args.model, &scratch, &check)?;
         tracing::info!("Found {} in {:.2} s", model.id, started.elapsed().as_secs_f64());
         if gpus == 0 {
             log_threads(args.shard.threads.map_or(cpus, usize::from), shards, cpus);

@@ -13,7 +13,7 @@ use anyhow::{Context, bail};
 
 use crate::cli::{Invocation, Subcommand};
 use crate::hub::Wanted;
-use crate::processes::{Lifeline, trials};
+use crate::processes::{Lifeline, Scratch, trials};
 
 fn main() -> ExitCode {
     if trials::is_this_process() {
@@ -56,8 +56,11 @@ fn run(subcommand: Subcommand) -> anyhow::Result<()> {
             Ok(())
         }
         Subcommand::Render { model, mut render } => {
+            let scratch = model.mmproj.as_ref().map(|_| Scratch::create()).transpose()?;
             if model.model_id.is_some() || render.prompt.chat_template.is_none() {
-                render.model_path = Some(model::find(&model, Wanted::NoWeights, &|_| Ok(()))?.folder);
+                let found = model::find(&model, Wanted::NoWeights, &|_| Ok(()))?;
+                let joined = scratch.as_ref().map(|scratch| found.files(&model, scratch, &|_| Ok(())));
+                render.model_path = Some(joined.transpose()?.unwrap_or(found.folder));
             }
             tengen_router::render(*render)
         }

@@ -1,19 +1,21 @@
-//! Turns `--model-id` into a folder that holds what the router and the shards read.
+//! Turns `--model-id` into a folder or a GGUF file that holds what the router and the shards read.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
-use tengen_model::{CONFIG, ConfigCheck, ModelFolder};
+use anyhow::{Context, bail, ensure};
+use tengen_model::{ConfigCheck, Gguf, GgufFile, ModelFolder, choose_gguf, gguf_names};
 use tengen_shard::supported;
 
 use crate::hub::{self, Wanted};
+use crate::processes::Scratch;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Model")]
 pub struct ModelOptions {
-    /// Model on the Hugging Face Hub, or a folder [default: HuggingFaceTB/SmolLM2-360M-Instruct]
+    /// Model on the Hugging Face Hub, a folder or a GGUF file; ID:Q8_0 chooses among GGUF files [default: HuggingFaceTB/SmolLM2-360M-Instruct]
     #[arg(long, env, value_name = "ID")]
     pub model_id: Option<String>,
 
@@ -27,11 +29,16 @@ pub struct ModelOptions {
 
     /// Folder to take the weights from, in place of the model's own
     #[arg(long, env, value_name = "DIR")]
-    pub weights_cache_override: Option<PathBuf>,
+    weights_cache_override: Option<PathBuf>,
+
+    /// A GGUF model's vision tower, or none [default: the mmproj file beside the model that fits it]
+    #[arg(long, env, value_name = "FILE")]
+    pub mmproj: Option<PathBuf>,
 }
 
 pub struct Model {
     pub id: String,
+    /// Or a GGUF file.
     pub folder: PathBuf,
     pub commit: Option<String>,
 }
@@ -49,19 +56,113 @@ pub fn find(options: &ModelOptions, wanted: Wanted, check: ConfigCheck<'_>) -> a
     }
     let wanted = if other_weights.is_some() { Wanted::NoWeights } else { wanted };
 
-    let (folder, commit) = if Path::new(id).is_dir() {
-        let folder = std::path::absolute(id)?;
-        wanted.require(&folder, check).with_context(|| format!("cannot use {id}"))?;
-        (folder, None)
+    let (name, tag) = match id.rsplit_once(':') {
+        Some((name, tag)) if !Path::new(id).exists() && !tag.is_empty() => (name, Some(tag)),
+        _ => (id, None),
+    };
+    let (folder, commit) = if Path::new(name).exists() {
+        (on_disk(&std::path::absolute(name)?, tag).with_context(|| format!("cannot use {id}"))?, None)
     } else {
-        ensure!(!Path::new(id).exists(), "--model-id {id} is a file: give the folder that holds {CONFIG}");
-        ensure!(is_hub_id(id), "--model-id {id} is neither a folder nor a Hub id such as {DEFAULT_MODEL}");
-        let request = hub::Request { id, revision: &options.revision, wanted, check };
+        // As Ollama's users write it.
+        let name =
+            ["hf.co/", "huggingface.co/"].iter().find_map(|host| name.strip_prefix(host)).unwrap_or(name);
+        ensure!(
+            is_hub_id(name) && !name.to_ascii_lowercase().ends_with(".gguf"),
+            "--model-id {id} is neither a folder, a file nor a Hub id such as {DEFAULT_MODEL}"
+        );
+        let request = hub::Request {
+            id: name,
+            tag,
+            tower: options.mmproj.is_none(),
+            revision: &options.revision,
+            wanted,
+            check,
+        };
         let snapshot = hub::fetch(&request, options.huggingface_hub_cache.as_deref());
         let snapshot = snapshot.with_context(|| format!("cannot use {id}"))?;
         (snapshot.folder, Some(snapshot.commit))
     };
+    let is_gguf = ModelFolder(&folder).is_gguf();
+    ensure!(
+        !is_gguf || other_weights.is_none(),
+        "--weights-cache-override is for safetensors, and {id} is a GGUF"
+    );
+    ensure!(is_gguf || options.mmproj.is_none(), "--mmproj is for GGUF models, and {id} is not one");
+    // With a tower that is named, the files beside the model do not count. It is checked once it is joined.
+    if options.mmproj.is_none() && (is_gguf || commit.is_none()) {
+        wanted.require(&folder, check).with_context(|| format!("cannot use {id}"))?;
+    }
+    if is_gguf {
+        report(&Gguf::open(&folder).with_context(|| format!("cannot use {id}"))?, options)?;
+    }
     Ok(Model { id: id.into(), folder, commit })
+}
+
+/// Logs what the user cannot tell from the file's name.
+fn report(gguf: &Gguf, options: &ModelOptions) -> anyhow::Result<()> {
+    for key in gguf.unread_rope_keys().iter().take(8) {
+        tracing::warn!("The GGUF's `{key}` is not implemented, so answers may be wrong");
+    }
+    if options.mmproj.is_none()
+        && let Some(tower) = gguf.tower()?
+    {
+        tracing::info!("The vision tower is {:?}; --mmproj chooses another, or none", tower.file.path());
+    }
+    Ok(())
+}
+
+impl Model {
+    /// What to read: the model as it was found, or links that join it to the files that flags name.
+    pub fn files(
+        &self,
+        options: &ModelOptions,
+        scratch: &Scratch,
+        check: ConfigCheck<'_>,
+    ) -> anyhow::Result<PathBuf> {
+        match (&options.weights_cache_override, &options.mmproj) {
+            (Some(weights), _) => Ok(scratch.overlay(&self.folder, weights)?),
+            (_, Some(mmproj)) => {
+                let file = scratch.gather(&with_tower(&self.folder, mmproj)?)?;
+                Wanted::Cached.require(&file, check).with_context(|| format!("cannot use {}", self.id))?;
+                Ok(file)
+            }
+            _ => Ok(self.folder.clone()),
+        }
+    }
+}
+
+/// A folder without safetensors stands for one of its GGUF models, as a repository does.
+fn on_disk(path: &Path, tag: Option<&str>) -> anyhow::Result<PathBuf> {
+    let folder = ModelFolder(path);
+    ensure!(
+        tag.is_none() || path.is_dir(),
+        "a tag chooses among the files of a folder, and this is one file"
+    );
+    if tag.is_none() && folder.has_config() && (folder.is_gguf() || folder.require_weights("").is_ok()) {
+        return Ok(path.into());
+    }
+    match choose_gguf(&gguf_names(path), tag)?.first() {
+        Some(file) => Ok(path.join(file)),
+        None if tag.is_some() => bail!("it has no GGUF files for the tag to choose among"),
+        None => Ok(path.into()),
+    }
+}
+
+/// The files of a GGUF model with the tower that `--mmproj` names, each with the name that it needs beside the others.
+fn with_tower(model: &Path, mmproj: &Path) -> anyhow::Result<Vec<(PathBuf, OsString)>> {
+    let gguf = Gguf::open(model).with_context(|| format!("cannot use {}", model.display()))?;
+    let named = |part: &GgufFile| Some((part.path().into(), part.path().file_name()?.into()));
+    let mut files = Vec::from_iter(gguf.parts.iter().filter_map(named));
+    if !mmproj.as_os_str().eq_ignore_ascii_case("none") {
+        let tower = gguf.tower_in(mmproj).with_context(|| format!("--mmproj {}", mmproj.display()))?;
+        ensure!(
+            tower.is_some(),
+            "--mmproj {} is not this model's tower, or is not of SmolVLM, Idefics3 or LLaVA-NeXT",
+            mmproj.display()
+        );
+        files.push((std::path::absolute(mmproj)?, "mmproj.gguf".into()));
+    }
+    Ok(files)
 }
 
 fn is_hub_id(id: &str) -> bool {

@@ -21,11 +21,12 @@ pub fn choose(
     options: &ShardOptions,
     config: &Config,
     split: Split,
+    quantized: bool,
 ) -> Result<Box<dyn Ops>> {
     let threads = options.threads_of(split.rank, split.world_size);
     let portable = Portable::new(opened.device.clone(), opened.dtype, threads);
     Ok(match &opened.gpu {
-        Some(gpu) => on_gpu(gpu, portable, options, config, split)?,
+        Some(gpu) => on_gpu(gpu, portable, options, config, split, quantized)?,
         None if options.disable_custom_kernels => Box::new(portable),
         None => Box::new(Tuned::new(threads)),
     })
@@ -37,11 +38,12 @@ fn on_gpu(
     options: &ShardOptions,
     config: &Config,
     split: Split,
+    quantized: bool,
 ) -> Result<Box<dyn Ops>> {
     let Layout { pools, states, .. } = Layout::new(config, split);
     let mut routings = Vec::from_iter(config.layers.iter().filter_map(|layer| layer.feed_forward.routing));
     routings.dedup();
-    let shapes = Shapes { pools, states, routings };
+    let shapes = Shapes { pools, states, routings, quantized };
     let passes = |checked: Result<()>, instead: &str, flag: &str| -> Result<bool> {
         let Err(error) = checked else { return Ok(true) };
         // Some faults leave a context unusable.

@@ -1,10 +1,11 @@
 //! Reads and converts the numbers in a view of stored weights.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use candle_core::DType;
 use half::{bf16, f16};
-use tengen_kernels::{Element, Rows};
+use tengen_kernels::{Coded, Element, PANEL, Rows};
 
 pub fn dtype(element: Element) -> DType {
     match element {
@@ -23,7 +24,7 @@ fn lines<'a>(view: &Rows<'a>) -> impl Iterator<Item = &'a [u8]> + use<'a> {
 /// The view's bytes with no gaps between rows.
 pub fn contiguous<'a>(view: &Rows<'a>) -> Cow<'a, [u8]> {
     if view.stride == view.columns {
-        view.bytes.into()
+        view.bytes[..view.rows * view.columns * view.element.size()].into()
     } else {
         lines(view).collect::<Vec<_>>().concat().into()
     }
@@ -31,12 +32,29 @@ pub fn contiguous<'a>(view: &Rows<'a>) -> Cow<'a, [u8]> {
 
 pub fn values<'a>(view: &Rows<'a>) -> impl Iterator<Item = f32> + use<'a> {
     let element = view.element;
-    let size = element.size();
-    lines(view).flat_map(move |line| line.chunks_exact(size)).map(move |bytes| match element {
-        Element::Bf16 => bf16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
-        Element::F16 => f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
-        Element::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
-    })
+    lines(view)
+        .flat_map(move |line| line.chunks_exact(element.size()))
+        .map(move |bytes| element.read(bytes, 0))
+}
+
+pub fn view_of(values: &[f32], columns: usize) -> Rows<'_> {
+    Rows {
+        bytes: bytemuck::cast_slice(values),
+        element: Element::F32,
+        rows: values.len() / columns,
+        columns,
+        stride: columns,
+    }
+}
+
+pub fn dequantized(coded: &dyn Coded, rows: Range<usize>) -> Vec<f32> {
+    let layout = coded.layout();
+    let (mut values, mut read) = (vec![0.0; rows.len() * layout.columns], vec![layout.blank_row(); PANEL]);
+    for (first, values) in rows.step_by(PANEL).zip(values.chunks_mut(PANEL * layout.columns)) {
+        coded.read(first, &mut read[..values.len() / layout.columns]);
+        values.chunks_mut(layout.columns).zip(&read).for_each(|(values, row)| layout.dequantize(row, values));
+    }
+    values
 }
 
 /// The view's values as another type, with no gaps between rows.

@@ -2,6 +2,7 @@
 //! Knows nothing of text, HTTP or queues.
 
 mod backend;
+mod budget;
 mod collective;
 mod config;
 mod device;
@@ -67,9 +68,14 @@ fn accept(json: &Value, world_size: usize, options: &ShardOptions, on_gpu: bool)
     let config = Config::parse(json, RopeScaling::from_flags(options)?)?;
     let vision = VisionConfig::parse(json)?;
     Split::new(&config, 0, world_size)?;
+    // Older AWQ and GPTQ checkpoints say what they are only by their tensors, so those flags are judged later.
+    let budget = match options.quantize.map(|flag| flag.budget(config.prequantized.is_some())) {
+        Some(Err(_)) if config.prequantized.is_none() => None,
+        budget => budget.transpose()?.flatten(),
+    };
     ensure!(
-        options.quantize.is_none() || !(on_gpu || options.disable_custom_kernels),
-        "--quantize needs the tuned CPU kernels: it works with neither a GPU nor --disable-custom-kernels"
+        budget.is_none() || !options.disable_custom_kernels,
+        "--quantize needs our own kernels, so it does not work with --disable-custom-kernels"
     );
     ensure!(
         !(on_gpu && config.overflows_f16 && options.device.dtype == Some(Precision::Float16)),
@@ -77,7 +83,13 @@ fn accept(json: &Value, world_size: usize, options: &ShardOptions, on_gpu: bool)
         config.model_type
     );
     if let Some(memory) = Memory::of_host().filter(|_| !on_gpu) {
-        sizing::check_host(&config, vision.map_or(0, |vision| vision.parameters()), options, memory.limit)?;
+        sizing::check_host(
+            &config,
+            vision.map_or(0, |vision| vision.parameters()),
+            options,
+            budget,
+            memory.limit,
+        )?;
     }
     Ok(config)
 }

@@ -4,8 +4,10 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::thread;
 
+use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 
+use crate::budget::Budget;
 use crate::device::DeviceOptions;
 
 /// What one shard process is started with.
@@ -34,8 +36,8 @@ pub struct ShardOptions {
     /// CPU threads for all shards together [default: the CPUs that this process may use]
     #[arg(long, env = "THREADS", value_name = "N")]
     pub threads: Option<NonZeroUsize>,
-    /// Quantize the weights while loading them (CPU only)
-    #[arg(long, env = "QUANTIZE", conflicts_with = "dtype")]
+    /// Quantize the weights while loading them; a checkpoint that is already quantized needs no flag
+    #[arg(long, env = "QUANTIZE", ignore_case = true)]
     pub quantize: Option<Quantize>,
     /// Run candle's portable operations in place of the tuned kernels
     #[arg(long, env = "DISABLE_CUSTOM_KERNELS", value_parser = clap::builder::BoolishValueParser::new())]
@@ -62,8 +64,45 @@ impl ShardOptions {
 pub enum Quantize {
     /// 8 bits a weight, in groups of 32
     Q8,
-    /// 4 bits a weight, in groups of 32
+    /// 4 bits a weight, and 5 or 6 in the matrices that matter most
     Q4,
+    /// The same as q8
+    Eetq,
+    /// The same as q8, unless the checkpoint is already quantized
+    Fp8,
+    /// The checkpoint must be quantized already
+    Awq,
+    /// Likewise
+    Gptq,
+    /// Likewise
+    Marlin,
+    /// Likewise
+    CompressedTensors,
+}
+
+impl Quantize {
+    pub(crate) fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+    }
+
+    /// What it does to the weights of a checkpoint.
+    pub(crate) fn budget(self, is_quantized: bool) -> Result<Option<Budget>> {
+        let name = self.name();
+        match (self, is_quantized) {
+            (Self::Q4, false) => Ok(Some(Budget::Q4)),
+            (Self::Q8 | Self::Eetq | Self::Fp8, false) => Ok(Some(Budget::Q8)),
+            (Self::Q4 | Self::Q8 | Self::Eetq, true) => {
+                bail!(
+                    "the checkpoint is already quantized: leave out --quantize {name}, or serve the original"
+                )
+            }
+            (_, false) => bail!(
+                "--quantize {name} reads a checkpoint that is quantized so, and this one is an original: serve \
+                 such a checkpoint, or pass --quantize q8 or q4"
+            ),
+            (_, true) => Ok(None),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -4,10 +4,11 @@ use anyhow::{Result, ensure};
 use candle_core::DType;
 use tengen_proto::{BLOCK_TOKENS, WarmupRequest};
 
+use crate::budget::Budget;
 use crate::config::Config;
 use crate::layout::Units;
 use crate::memory::Bytes;
-use crate::options::{Quantize, ShardOptions};
+use crate::options::ShardOptions;
 
 /// On a CPU, the prefix cache would in time fill any memory that it is given. So unless one sequence
 /// needs more, it is given this many tokens.
@@ -17,29 +18,42 @@ const MAX_FREE_BLOCKS: usize = 1 << 15;
 /// By default each slot has this many snapshots, and there are at least as many as for 32 slots.
 const SNAPSHOTS_PER_SLOT: usize = 2;
 
-/// The bytes of all ranks' decoder weights, at `element_bytes` each unless they are quantized.
-pub fn weight_bytes(config: &Config, element_bytes: usize, quantize: Option<Quantize>) -> u64 {
-    let (layers, vocabulary) = match quantize {
-        None => (element_bytes as f64, element_bytes as f64),
-        Some(Quantize::Q8) => (8.5 / 8.0, 8.5 / 8.0),
-        Some(Quantize::Q4) => (5.0 / 8.0, 8.5 / 8.0),
+/// About the bytes of all ranks' decoder weights, at `element_bytes` each unless they are quantized. The portable
+/// operations hold nothing quantized.
+pub fn weight_bytes(config: &Config, element_bytes: usize, budget: Option<Budget>, portable: bool) -> u64 {
+    let (floats, roomy) = (8.0 * element_bytes as f64, f64::from(Budget::is_roomy(config.hidden_size)));
+    let (layers, vocabulary) = match (budget, &config.prequantized) {
+        _ if portable => (floats, floats),
+        (_, Some(stored)) => (stored.bits, if stored.covers_vocabulary { stored.bits } else { floats }),
+        (None, None) => (floats, floats),
+        (Some(Budget::Q8), None) => (8.5, 8.5),
+        (Some(Budget::Q4), None) => (4.9 + roomy, if config.tied_embeddings { 6.4 } else { 5.5 } + roomy),
     };
-    (config.layer_parameters() * layers + config.vocabulary_parameters() * vocabulary) as u64
+    ((config.layer_parameters() * layers + config.vocabulary_parameters() * vocabulary) / 8.0) as u64
 }
 
 /// Refuses a model whose weights alone are over the host's `limit`.
-pub fn check_host(config: &Config, tower_parameters: u64, options: &ShardOptions, limit: u64) -> Result<()> {
-    let held = options.device.dtype.or(config.stored).map_or(DType::BF16, DType::from);
-    let element_bytes = if options.disable_custom_kernels { DType::F32 } else { held }.size_in_bytes();
-    let size = |quantize| {
-        weight_bytes(config, element_bytes, quantize)
+pub fn check_host(
+    config: &Config,
+    tower_parameters: u64,
+    options: &ShardOptions,
+    budget: Option<Budget>,
+    limit: u64,
+) -> Result<()> {
+    let (held, portable) = (
+        options.device.dtype.or(config.stored).map_or(DType::BF16, DType::from),
+        options.disable_custom_kernels,
+    );
+    let element_bytes = if portable { DType::F32 } else { held }.size_in_bytes();
+    let size = |budget| {
+        weight_bytes(config, element_bytes, budget, portable)
             .saturating_add(tower_parameters.saturating_mul(element_bytes as u64))
     };
     let smaller =
-        [(Quantize::Q8, "q8"), (Quantize::Q4, "q4")].into_iter().find(|(kind, _)| size(Some(*kind)) <= limit);
+        [(Budget::Q8, "q8"), (Budget::Q4, "q4")].into_iter().find(|(kind, _)| size(Some(*kind)) <= limit);
     let advice = smaller
         .map(|(kind, name)| format!(", or pass --quantize {name}, which takes {}", Bytes(size(Some(kind)))));
-    let (needed, advice) = (size(options.quantize), advice.unwrap_or_default());
+    let (needed, advice) = (size(budget), advice.unwrap_or_default());
     let sizes =
         format!("the model's weights take {} and the memory limit is {}", Bytes(needed), Bytes(limit));
     ensure!(needed <= limit, "{sizes}: give it more memory{advice}");
@@ -180,11 +194,11 @@ mod tests {
     #[test]
     fn a_model_over_the_limit_is_refused_with_both_sizes() {
         let llama_7b = parse(json!({"model_type": "llama", "torch_dtype": "float16"}));
-        let error = check_host(&llama_7b, 0, &options(&[]), 8 << 30).unwrap_err().to_string();
+        let error = check_host(&llama_7b, 0, &options(&[]), None, 8 << 30).unwrap_err().to_string();
         for words in ["take 12.6 GiB", "limit is 8.0 GiB", "--quantize q8"] {
             assert!(error.contains(words), "{error}");
         }
-        check_host(&llama_7b, 0, &options(&["--quantize", "q8"]), 8 << 30).unwrap();
+        check_host(&llama_7b, 0, &options(&[]), Some(Budget::Q8), 8 << 30).unwrap();
     }
 
     fn host(free: u64, units: Units, window: Option<usize>) -> CacheMemory {

@@ -1,4 +1,4 @@
-//! Names a model's files, and reads its configs and its tokenizer.
+//! Reads a model's configs and its tokenizer.
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
@@ -8,47 +8,39 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
-pub const CONFIG: &str = "config.json";
-pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
-pub(crate) const TOKENIZER: &str = "tokenizer.json";
-pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
-pub(crate) const TEMPLATE: &str = "chat_template.jinja";
-pub(crate) const TEMPLATE_JSON: &str = "chat_template.json";
-pub(crate) const TOOL_USE_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
-pub(crate) const PROCESSOR: &str = "processor_config.json";
-pub(crate) const PREPROCESSOR: &str = "preprocessor_config.json";
+use crate::Gguf;
+use crate::files::*;
 
-/// A model's file that cannot be used. The text names it.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct FileError(String);
-
-impl FileError {
-    pub fn new(file: impl AsRef<Path>, reason: impl Display) -> Self {
-        Self(format!("{}: {reason}", file.as_ref().display()))
-    }
-
-    pub(crate) fn unreadable(file: &Path, error: io::Error) -> Self {
-        Self(format!("cannot read {}: {error}", file.display()))
-    }
-}
-
-/// A folder in the layout of transformers' `save_pretrained`.
+/// A folder in the layout of transformers' `save_pretrained`, or a GGUF file, which reads as such a folder.
 #[derive(Clone, Copy, Debug)]
 pub struct ModelFolder<'a>(pub &'a Path);
 
 impl ModelFolder<'_> {
+    /// Any file is taken for one, since Ollama's have no ending.
+    pub fn is_gguf(self) -> bool {
+        self.0.metadata().is_ok_and(|found| !found.is_dir())
+    }
+
+    /// Gives what `read` takes from a GGUF model, and blames its file for an error.
+    pub fn with_gguf<T>(self, read: impl FnOnce(Gguf) -> anyhow::Result<T>) -> Result<T, FileError> {
+        Gguf::open(self.0).and_then(read).map_err(|error| FileError::new(self.0, format!("{error:#}")))
+    }
+
     pub fn has_config(self) -> bool {
         self.has(CONFIG)
     }
 
     pub fn config_text(self) -> Result<String, FileError> {
-        self.text(CONFIG)
+        if self.has(QUANTIZE_CONFIG) { Ok(self.config()?.to_string()) } else { self.text(CONFIG) }
     }
 
+    /// Settings of quantization that have a file of their own are put in.
     pub fn config(self) -> Result<Value, FileError> {
-        self.json(CONFIG)
+        let mut config = self.json(CONFIG)?;
+        if self.has(QUANTIZE_CONFIG) && config.is_object() && config["quantization_config"].is_null() {
+            config["quantization_config"] = self.json(QUANTIZE_CONFIG)?;
+        }
+        Ok(config)
     }
 
     /// The end-of-sequence tokens that `config` and the generation config name.
@@ -63,6 +55,9 @@ impl ModelFolder<'_> {
     }
 
     pub fn tokenizer(self) -> Result<Tokenizer, FileError> {
+        if self.is_gguf() {
+            return self.with_gguf(|gguf| gguf.tokenizer());
+        }
         Tokenizer::from_file(self.join(TOKENIZER)).map_err(|error| self.bad_tokenizer(error))
     }
 
@@ -72,18 +67,29 @@ impl ModelFolder<'_> {
     }
 
     pub(crate) fn join(self, name: &str) -> PathBuf {
-        self.0.join(name)
+        if self.is_gguf() { self.0.into() } else { self.0.join(name) }
     }
 
     pub(crate) fn has(self, name: &str) -> bool {
-        self.join(name).exists()
+        if self.is_gguf() { [CONFIG, GENERATION_CONFIG].contains(&name) } else { self.join(name).exists() }
+    }
+
+    /// A file that may be missing. `blamed` is its name in an error.
+    pub(crate) fn optional(self, name: &str, blamed: &Path) -> Result<Option<String>, FileError> {
+        if self.is_gguf() {
+            return self.with_gguf(|gguf| gguf.describe(name));
+        }
+        read_if_there(&self.join(name)).map_err(|error| FileError::new(blamed, error))
     }
 
     pub(crate) fn text(self, name: &str) -> Result<String, FileError> {
+        if self.is_gguf() {
+            return self.optional(name, self.0).map(Option::unwrap_or_default);
+        }
         fs::read_to_string(self.join(name)).map_err(|error| FileError::unreadable(&self.join(name), error))
     }
 
-    fn json(self, name: &str) -> Result<Value, FileError> {
+    pub(crate) fn json(self, name: &str) -> Result<Value, FileError> {
         let invalid = |error| FileError(format!("{} is not valid JSON: {error}", self.join(name).display()));
         parse_json(&self.text(name)?).map_err(invalid)
     }

@@ -1,13 +1,20 @@
 //! The one owner of a model's files: which there are, which are needed, and what they hold. It does not
 //! download them, and leaves the meaning of a config or a template to its callers.
 
+mod files;
 mod folder;
+mod gguf;
 mod needed;
 mod processor;
 mod templates;
 mod weights;
 
-pub use folder::{CONFIG, FileError, ModelFolder, parse_json};
+pub use files::{CONFIG, FileError};
+pub use folder::{ModelFolder, parse_json};
+pub use gguf::{
+    DEFAULT_TAG, Gguf, GgufFile, Tensor as GgufTensor, TensorType, Tower, choose_gguf, choose_projector,
+    gguf_names, tower_folders,
+};
 pub use needed::{ConfigCheck, small_files};
 pub use processor::ProcessorFiles;
 pub use templates::{ChatTemplates, TemplateSource};

@@ -2,6 +2,8 @@
 
 use anyhow::{bail, ensure};
 
+use crate::Gguf;
+use crate::files::*;
 use crate::folder::*;
 use crate::weights::WEIGHTS_INDEX;
 
@@ -10,7 +12,8 @@ const PROCESSORS: [&str; 2] = [PREPROCESSOR, PROCESSOR];
 
 /// All that may be read, besides the config and the weights.
 pub fn small_files() -> Vec<&'static str> {
-    let others = [WEIGHTS_INDEX, GENERATION_CONFIG, SPECIAL_TOKENS, TOOL_USE_TEMPLATE, "template"];
+    let others =
+        [WEIGHTS_INDEX, GENERATION_CONFIG, QUANTIZE_CONFIG, SPECIAL_TOKENS, TOOL_USE_TEMPLATE, "template"];
     [&[TOKENIZER, TOKENIZER_CONFIG][..], &others, &TEMPLATES, &PROCESSORS].concat()
 }
 
@@ -20,6 +23,11 @@ pub type ConfigCheck<'a> = &'a (dyn Fn(&str) -> anyhow::Result<()> + Sync);
 impl ModelFolder<'_> {
     /// Says what the folder lacks, if anything. `supported` tells the user what would do instead.
     pub fn require(self, weights: bool, check: ConfigCheck<'_>, supported: &str) -> anyhow::Result<()> {
+        if self.is_gguf() {
+            let gguf = Gguf::open(self.0)?;
+            check(&gguf.describe(CONFIG)?.unwrap_or_default())?;
+            return gguf.check_tokenizer();
+        }
         if self.has_config() {
             check(&self.config_text()?)?;
         } else if self.has("adapter_config.json") {

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::files::*;
 use crate::folder::*;
 
 pub struct ProcessorFiles {
@@ -41,7 +42,7 @@ impl ModelFolder<'_> {
 
     /// A missing file reads as null, where every setting is omitted.
     fn settings(self, file: &str) -> Result<Value, FileError> {
-        let text = read_if_there(&self.join(file)).map_err(|error| FileError::new(file, error))?;
+        let text = self.optional(file, file.as_ref())?;
         parse_json(text.as_deref().unwrap_or("null")).map_err(|error| FileError::new(file, error))
     }
 }

@@ -4,12 +4,19 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
+use crate::files::*;
 use crate::folder::*;
 
 /// The text of a template, and the file that holds it.
 pub struct TemplateSource {
     pub text: String,
     pub file: PathBuf,
+}
+
+impl TemplateSource {
+    fn new(text: &str, file: &Path) -> Self {
+        Self { text: text.trim_start_matches('\u{feff}').into(), file: file.into() }
+    }
 }
 
 #[derive(Default)]
@@ -30,7 +37,12 @@ impl ChatTemplates {
         tokenizer_config: Option<&Path>,
         vision: bool,
     ) -> Result<Self, FileError> {
-        let in_folder = |name| folder.map_or(Ok(None), |folder| source(&folder.join(name)));
+        let in_folder = |name| {
+            let Some((folder, file)) = folder.map(|folder| (folder, folder.join(name))) else {
+                return Ok(None);
+            };
+            Ok(folder.optional(name, &file)?.map(|text| TemplateSource::new(&text, &file)))
+        };
         let config = match tokenizer_config {
             Some(file) => Some(read(file, "--tokenizer-config-path")?),
             None => in_folder(TOKENIZER_CONFIG)?,
@@ -128,11 +140,7 @@ impl Config {
 }
 
 fn read(file: &Path, flag: &str) -> Result<TemplateSource, FileError> {
-    source(file)?.ok_or_else(|| FileError::new(file, format!("no such file; check {flag}")))
-}
-
-fn source(file: &Path) -> Result<Option<TemplateSource>, FileError> {
     let text = read_if_there(file).map_err(|error| FileError::new(file, error))?;
-    Ok(text
-        .map(|text| TemplateSource { text: text.trim_start_matches('\u{feff}').into(), file: file.into() }))
+    let text = text.ok_or_else(|| FileError::new(file, format!("no such file; check {flag}")))?;
+    Ok(TemplateSource::new(&text, file))
 }

@@ -8,7 +8,9 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-use crate::folder::{FileError, ModelFolder, parse_json};
+use crate::Gguf;
+use crate::files::{FileError, QUANTIZE_CONFIG};
+use crate::folder::{ModelFolder, parse_json};
 
 /// All the weights in one file. As in transformers, it wins over an index.
 pub const WEIGHTS: &str = "model.safetensors";
@@ -23,13 +25,25 @@ impl ModelFolder<'_> {
     /// The files that should hold the weights, whether or not they are there.
     pub fn weight_names(self) -> Result<BTreeSet<String>> {
         if !self.uses_index() {
-            return Ok([WEIGHTS.into()].into());
+            return Ok([self.single_file()?].into());
         }
         let names = self.indexed(WEIGHTS_INDEX.into())?;
         if let Some(file) = names.iter().find(|file| !stays_inside(file)) {
             bail!("{WEIGHTS_INDEX} names {file:?}, which is outside the model's folder");
         }
         Ok(names)
+    }
+
+    /// Where the weights are when there is no index. AutoGPTQ names the file after its settings.
+    fn single_file(self) -> Result<String> {
+        if self.has(WEIGHTS) || !self.has(QUANTIZE_CONFIG) {
+            return Ok(WEIGHTS.into());
+        }
+        let settings = self.json(QUANTIZE_CONFIG)?;
+        let usual = format!("gptq_model-{}bit-{}g", settings["bits"], settings["group_size"]);
+        let name = format!("{}.safetensors", settings["model_file_base_name"].as_str().unwrap_or(&usual));
+        ensure!(stays_inside(&name), "{QUANTIZE_CONFIG} names {name:?}, which is outside the model's folder");
+        Ok(name)
     }
 
     /// `context` words a damaged index.
@@ -45,6 +59,7 @@ impl ModelFolder<'_> {
             Some(file) if file == WEIGHTS => bail!(
                 "it has no {WEIGHTS}; convert .bin or .pt weights with transformers' save_pretrained ({supported})"
             ),
+            Some(file) if !self.uses_index() => bail!("it has neither {WEIGHTS} nor {file:?}"),
             Some(file) => bail!("it has no {file}, which {WEIGHTS_INDEX} names"),
         }
     }
@@ -56,7 +71,8 @@ impl ModelFolder<'_> {
             let names = self.indexed(format!("{} is not valid", self.join(WEIGHTS_INDEX).display()))?;
             return Ok(names.iter().map(|name| self.join(name)).collect());
         }
-        let found = if self.has(WEIGHTS) { vec![self.join(WEIGHTS)] } else { self.safetensors()? };
+        let single = self.single_file()?;
+        let found = if self.has(&single) { vec![self.join(&single)] } else { self.safetensors()? };
         ensure!(!found.is_empty(), "{} has no safetensors weights ({supported})", self.0.display());
         Ok(found)
     }
@@ -71,9 +87,11 @@ impl ModelFolder<'_> {
         Ok(paths.filter(|path| path.extension().is_some_and(|end| end == "safetensors")).collect())
     }
 
-    /// The bytes of all safetensors files, and when they last changed.
+    /// The bytes of all files of weights, and when they last changed.
     pub fn size_and_time(self) -> Result<(u64, Option<SystemTime>)> {
-        let files: Vec<_> = self.safetensors()?.iter().flat_map(fs::metadata).collect();
+        let parts = |gguf: Gguf| Ok(gguf.parts.iter().map(|part| part.path().into()).collect());
+        let paths = if self.is_gguf() { self.with_gguf(parts)? } else { self.safetensors()? };
+        let files: Vec<_> = paths.iter().flat_map(fs::metadata).collect();
         let modified = files.iter().flat_map(fs::Metadata::modified).max();
         Ok((files.iter().map(fs::Metadata::len).sum(), modified))
     }

@@ -66,11 +66,9 @@ pub fn explain_quantize(error: clap::Error) -> clap::Error {
     let method = context(ContextKind::InvalidValue);
     let advice = match method.as_str() {
         _ if !context(ContextKind::InvalidArg).starts_with("--quantize") => return error,
-        "eetq" | "fp8" | "bitsandbytes" => "--quantize q8 also takes 8 bits a weight, on CPUs",
-        "bitsandbytes-nf4" | "bitsandbytes-fp4" => "--quantize q4 also takes 4 bits a weight, on CPUs",
-        "awq" | "gptq" | "marlin" | "exl2" | "compressed-tensors" => {
-            "quantized checkpoints cannot be read; serve the original one, on CPUs with --quantize q8 or q4"
-        }
+        "bitsandbytes" => "--quantize q8 also takes 8 bits a weight",
+        "bitsandbytes-nf4" | "bitsandbytes-fp4" => "--quantize q4 also takes 4 bits a weight",
+        "exl2" => "serve the original checkpoint with --quantize q4, or one in GGUF, AWQ or GPTQ",
         _ => return error,
     };
     clap::Error::raw(ErrorKind::InvalidValue, format!("--quantize {method} is not supported: {advice}\n"))

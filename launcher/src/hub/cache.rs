@@ -1,5 +1,6 @@
 //! One model's place in the standard Hub cache, which transformers and TGI share:
 //! `models--ORG--NAME/{blobs/HASH, snapshots/COMMIT/FILE, refs/REVISION, .no_exist/COMMIT/FILE}`.
+//! `gguf/COMMIT`, which lists a revision's GGUF files, is ours alone.
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};
@@ -49,11 +50,32 @@ impl Repository {
         if self.snapshot_of(revision).is_some_and(|recorded| recorded.commit == commit) {
             return Ok(());
         }
-        self.write(&self.folder.join("refs").join(revision), |path| {
+        self.replace(&self.folder.join("refs").join(revision), commit)
+    }
+
+    pub fn record_gguf_names(&self, commit: &str, names: &[String]) -> anyhow::Result<()> {
+        if self.gguf_names(commit).is_some() {
+            return Ok(());
+        }
+        self.replace(&self.folder.join("gguf").join(commit), &names.join("\n"))
+    }
+
+    pub fn gguf_names(&self, commit: &str) -> Option<Vec<String>> {
+        Some(
+            fs::read_to_string(self.folder.join("gguf").join(commit))
+                .ok()?
+                .lines()
+                .map(String::from)
+                .collect(),
+        )
+    }
+
+    fn replace(&self, path: &Path, text: &str) -> anyhow::Result<()> {
+        self.write(path, |path| {
             let mut file = tempfile::Builder::new()
                 .permissions(Permissions::from_mode(0o666))
                 .tempfile_in(&self.folder)?;
-            file.write_all(commit.as_bytes())?;
+            file.write_all(text.as_bytes())?;
             file.persist(path)?;
             Ok(())
         })

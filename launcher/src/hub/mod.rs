@@ -2,6 +2,7 @@
 
 mod blob;
 mod cache;
+mod gguf;
 mod locations;
 mod progress;
 mod remote;
@@ -12,7 +13,7 @@ use std::time::Instant;
 use std::{env, thread};
 
 use anyhow::{Context, anyhow, ensure};
-use tengen_model::{ConfigCheck, ModelFolder, WEIGHTS, small_files, stays_inside};
+use tengen_model::{CONFIG, ConfigCheck, ModelFolder, WEIGHTS, small_files, stays_inside};
 
 use self::cache::{Repository, Snapshot};
 use self::progress::Progress;
@@ -40,16 +41,28 @@ impl Wanted {
 
 pub struct Request<'a> {
     pub id: &'a str,
+    /// Chooses among GGUF files.
+    pub tag: Option<&'a str>,
+    /// Whether a GGUF's `mmproj` file is wanted too.
+    pub tower: bool,
     pub revision: &'a str,
     pub wanted: Wanted,
     pub check: ConfigCheck<'a>,
 }
 
+/// For a GGUF model, the snapshot's `folder` is its first file.
 pub fn fetch(request: &Request<'_>, cache: Option<&Path>) -> anyhow::Result<Snapshot> {
-    let &Request { id, revision, wanted, check } = request;
+    let &Request { id, tag, revision, wanted, check, .. } = request;
     ensure!(stays_inside(revision), "--revision {revision:?} is not a branch, a tag or a commit");
     let repository = Repository::locate(cache, id)?;
     let cached = repository.snapshot_of(revision);
+    let is_usable = |cached: &Snapshot| wanted.require(&cached.folder, &|_| Ok(())).is_ok();
+    if tag.is_some() || !cached.as_ref().is_some_and(is_usable) {
+        let is_likely = tag.is_some() || id.to_ascii_lowercase().contains("gguf");
+        if let Some(file) = gguf::fetch(request, &repository, is_likely)? {
+            return Ok(file);
+        }
+    }
     let checked = |snapshot: Snapshot| wanted.require(&snapshot.folder, check).map(|()| snapshot);
     if is_offline() {
         let cache = repository.cache().display();
@@ -59,7 +72,6 @@ pub fn fetch(request: &Request<'_>, cache: Option<&Path>) -> anyhow::Result<Snap
             .context("HF_HUB_OFFLINE is set, and the cached copy will not do");
     }
 
-    let is_usable = |cached: &Snapshot| wanted.require(&cached.folder, &|_| Ok(())).is_ok();
     let Some(cached) = cached.filter(is_usable) else {
         return download(request, &repository, Patience::Full);
     };
@@ -86,7 +98,17 @@ fn is_offline() -> bool {
 fn download(request: &Request<'_>, repository: &Repository, patience: Patience) -> anyhow::Result<Snapshot> {
     let started = Instant::now();
     let remote = Remote::new(request.id, patience)?;
-    let config = remote.config(request.revision)?;
+    // A repository that lacks transformers' files may hold GGUF instead.
+    let or_gguf = |error| match gguf::list(request, &remote) {
+        Ok(Some(listing)) => gguf::download(request, repository, &remote, &listing),
+        _ => Err(error),
+    };
+    let Some(config) = remote.file(request.revision, CONFIG)? else {
+        let revision = request.revision;
+        return or_gguf(anyhow!(
+            "the Hub has no such model, or it has no {CONFIG} at revision {revision}; check the spelling"
+        ));
+    };
     let snapshot = repository.snapshot(&config.commit);
     let progress = Progress::default();
     let store = |file: &RemoteFile| {
@@ -100,9 +122,13 @@ fn download(request: &Request<'_>, repository: &Repository, patience: Patience) 
 
     store(&config)?;
     let folder = ModelFolder(&snapshot.folder);
-    (request.check)(&folder.config_text()?)?;
+    if let Err(error) = (request.check)(&folder.config_text()?) {
+        return or_gguf(error);
+    }
     in_parallel(&small_files(), |name| take(name))?;
-    Wanted::NoWeights.require(&snapshot.folder, &|_| Ok(()))?;
+    if let Err(error) = Wanted::NoWeights.require(&snapshot.folder, &|_| Ok(())) {
+        return or_gguf(error);
+    }
 
     if request.wanted != Wanted::NoWeights {
         let names = match folder.weight_names() {
@@ -114,7 +140,9 @@ fn download(request: &Request<'_>, repository: &Repository, patience: Patience) 
         if names != [WEIGHTS] && folder.require_weights("").is_err() {
             take(WEIGHTS)?;
         }
-        request.wanted.require(&snapshot.folder, &|_| Ok(()))?;
+        if let Err(error) = request.wanted.require(&snapshot.folder, &|_| Ok(())) {
+            return or_gguf(error);
+        }
     }
     repository.record(request.revision, &snapshot.commit)?;
     progress.finish(started.elapsed());

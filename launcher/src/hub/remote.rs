@@ -1,6 +1,8 @@
-//! Asks the Hub about files and for their bytes. It uses only `/resolve`, which every mirror has.
+//! Asks the Hub about files and for their bytes. It uses `/resolve`, which every mirror has, and lists files only
+//! to choose among GGUF models.
 
 use std::error::Error;
+use std::io::Read;
 use std::time::Duration;
 use std::{env, fs, thread};
 
@@ -9,6 +11,7 @@ use reqwest::blocking::{Client, Response};
 use reqwest::header::{self, HeaderName};
 use reqwest::redirect::Policy;
 use reqwest::{Method, StatusCode, Url};
+use serde::Deserialize;
 use tengen_model::CONFIG;
 
 use super::locations;
@@ -21,6 +24,7 @@ const BRIEF_TIMEOUT: Duration = Duration::from_millis(700);
 const TRIES: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const MAX_REDIRECTS: usize = 8;
+const MAX_LISTING_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Patience {
@@ -35,6 +39,18 @@ pub struct RemoteFile {
     /// SHA-256 of a large file, or git's SHA-1 of a small one.
     pub etag: String,
     pub size: Option<u64>,
+}
+
+/// A revision's commit and files.
+#[derive(Deserialize)]
+pub struct Listing {
+    pub sha: String,
+    pub siblings: Vec<Listed>,
+}
+
+#[derive(Deserialize)]
+pub struct Listed {
+    pub rfilename: String,
 }
 
 /// A failure that another try may not meet.
@@ -79,12 +95,24 @@ impl Remote {
         Ok(Self { http, endpoint, id: id.into(), token: token(), patience })
     }
 
-    /// The first request about a model, which also tells the revision's commit.
-    pub fn config(&self, revision: &str) -> anyhow::Result<RemoteFile> {
-        self.file(revision, CONFIG)?.with_context(|| {
-            format!(
-                "the Hub has no such model, or it has no {CONFIG} at revision {revision}; check the spelling"
-            )
+    /// `None` if the Hub, or a mirror of it, has no listing.
+    pub fn listing(&self, revision: &str) -> anyhow::Result<Option<Listing>> {
+        let url =
+            self.url(["api", "models"].into_iter().chain(self.id.split('/')).chain(["revision", revision]));
+        let text = self.retry(|_| {
+            let (response, mut text) = (self.follow(Method::GET, url.clone(), revision, 0)?, Vec::new());
+            let found = response.status().is_success();
+            response
+                .take(MAX_LISTING_BYTES)
+                .read_to_end(&mut text)
+                .map_err(|error| Transient::from_cause("listing its files", &error))?;
+            Ok(found.then_some(text))
+        })?;
+        let Some(text) = text else { return Ok(None) };
+        let listing =
+            serde_json::from_slice(&text).ok().filter(|listing: &Listing| is_identifier(&listing.sha));
+        listing.map(Some).with_context(|| {
+            format!("{} does not list files as the Hub does, in at most 16 MiB", self.host())
         })
     }
 
@@ -95,11 +123,9 @@ impl Remote {
             return Ok(None);
         }
         let text = |name: &'static str| response.headers().get(HeaderName::from_static(name))?.to_str().ok();
-        // These two become file names.
         let identifier = |name| {
             let value = text(name)?.trim_start_matches("W/").trim_matches('"');
-            let is_plain = value.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-            (is_plain && !value.is_empty()).then(|| value.to_owned())
+            is_identifier(value).then(|| value.to_owned())
         };
         let missing = |what| anyhow!("{} does not answer as the Hub does: {name} has no {what}", self.host());
         let own_size = text("content-length").filter(|_| response.status().is_success());
@@ -148,16 +174,22 @@ impl Remote {
         }
     }
 
-    /// Follows redirects by hand: the one to a large file's storage carries its hash, and storage
-    /// must not be sent the token.
-    fn send(&self, method: Method, revision: &str, name: &str, offset: u64) -> anyhow::Result<Response> {
+    fn url<'a>(&self, segments: impl Iterator<Item = &'a str>) -> Url {
         let mut url = self.endpoint.clone();
         if let Ok(mut path) = url.path_segments_mut() {
-            path.pop_if_empty()
-                .extend(self.id.split('/'))
-                .extend(["resolve", revision])
-                .extend(name.split('/'));
+            path.pop_if_empty().extend(segments);
         }
+        url
+    }
+
+    fn send(&self, method: Method, revision: &str, name: &str, offset: u64) -> anyhow::Result<Response> {
+        let url = self.url(self.id.split('/').chain(["resolve", revision]).chain(name.split('/')));
+        self.follow(method, url, revision, offset)
+    }
+
+    /// Follows redirects by hand: the one to a large file's storage carries its hash, and storage
+    /// must not be sent the token.
+    fn follow(&self, method: Method, mut url: Url, revision: &str, offset: u64) -> anyhow::Result<Response> {
         for _ in 0..MAX_REDIRECTS {
             let mut request =
                 self.http.request(method.clone(), url.clone()).header(header::ACCEPT_ENCODING, "identity");
@@ -207,6 +239,11 @@ impl Remote {
     fn host(&self) -> String {
         self.endpoint.origin().ascii_serialization()
     }
+}
+
+/// Commits and ETags become file names.
+fn is_identifier(value: &str) -> bool {
+    !value.is_empty() && value.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
 }
 
 fn setting(name: &str) -> Option<String> {

@@ -1,6 +1,7 @@
 //! The one folder that a server writes to, apart from the model cache. It holds the shards' sockets.
 
 use std::env;
+use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, symlink};
@@ -66,6 +67,14 @@ impl Scratch {
             Ok(socket)
         };
         (0..shards).map(socket).collect()
+    }
+
+    /// Links to files in a folder of their own, under the names given. Gives the first link.
+    pub fn gather(&self, files: &[(PathBuf, OsString)]) -> anyhow::Result<PathBuf> {
+        let folder = self.path.join("model");
+        fs::create_dir(&folder)?;
+        files.iter().try_for_each(|(file, name)| symlink(file, folder.join(name)))?;
+        Ok(folder.join(&files.first().context("the model has no files")?.1))
     }
 
     /// A folder of links: to the weights in `weights`, and to all else in `model`.

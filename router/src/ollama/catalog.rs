@@ -76,7 +76,7 @@ fn details(pipeline: &Pipeline) -> ModelDetails {
     let parameters = shard.parameters as f64;
     ModelDetails {
         parent_model: "",
-        format: "safetensors",
+        format: if pipeline.model.is_gguf { "gguf" } else { "safetensors" },
         family: shard.model_type.clone(),
         families: vec![shard.model_type.clone()],
         parameter_size: match parameters {

@@ -11,6 +11,7 @@ pub struct Model {
     pub sha: Option<String>,
     /// Bytes of weights on disk.
     pub size: u64,
+    pub is_gguf: bool,
     pub modified: Timestamp,
     /// 64 hex digits that change with the id, the revision or the config.
     pub digest: String,
@@ -33,6 +34,7 @@ impl Model {
             id,
             sha: args.model_sha.clone(),
             size,
+            is_gguf: folder.is_gguf(),
             modified: modified.and_then(|time| time.try_into().ok()).unwrap_or_else(Timestamp::now),
             hidden_size: text("hidden_size").and_then(Value::as_u64),
             layers: text("num_hidden_layers").and_then(Value::as_u64),

@@ -8,3 +8,4 @@
 #include "recurrent.cu"
 #include "rotary.cu"
 #include "sampler.cu"
+#include "widen.cu"

@@ -119,7 +119,9 @@ impl Driver for Emulator {
         let wide =
             |matrix: &Strided| -> Result<_> { Ok(matrix.tensor()?.contiguous()?.to_dtype(DType::F32)?) };
         let (product, out) = (wide(x)?.matmul(&wide(weights)?.t()?)?, out.tensor()?);
-        Ok(out.slice_set(&product.to_dtype(out.dtype())?, 0, 0)?)
+        // Row by row, since `out` may be some columns of a wider matrix.
+        let product = product.to_dtype(out.dtype())?;
+        Ok((0..out.dim(0)?).try_for_each(|row| out.get(row)?.slice_set(&product.get(row)?, 0, 0))?)
     }
 
     fn capture(&self, commands: Vec<Command>) -> Result<Command> {

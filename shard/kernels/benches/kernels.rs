@@ -8,8 +8,8 @@ use std::time::Instant;
 use std::{env, thread};
 
 use tengen_kernels::{
-    Attention, BLOCK_TOKENS, Element, Isa, Kernels, KvCache, PackedMatrix, Quantization, Rotary, Rows, Rule,
-    Scan, ScanShape, ScanStates, Sequence, Span,
+    Attention, BLOCK_TOKENS, Coded, CodedRow, Codes, Element, Format, Isa, Kernels, KvCache, Layout, Offsets,
+    PackedMatrix, Rotary, Rows, Rule, Scan, ScanShape, ScanStates, Sequence, Span, Weights,
 };
 
 /// The `[outputs, inputs]` of a layer's four products, and enough layers for about 250 MB.
@@ -41,18 +41,16 @@ impl Bench {
         println!("{name:44} {:9.2} ms {:7.1} GFLOP/s {:6.1} GB/s", best * 1e3, giga(flops), giga(bytes));
     }
 
-    fn pack(
-        &self,
-        [rows, columns]: [usize; 2],
-        element: Element,
-        quantization: Quantization,
-    ) -> PackedMatrix {
+    fn pack(&self, [rows, columns]: [usize; 2], element: Element, format: Option<Format>) -> PackedMatrix {
         let bytes: Vec<u8> = (0..4 * columns + 2 * rows).map(|at| [at as u8, 0x3c][at % 2]).collect();
-        let part = Rows { bytes: &bytes, element, rows, columns, stride: 1 };
-        self.kernels.pack(&[part], quantization).expect("memory for the weights")
+        let floats = Weights::Floats(Rows { bytes: &bytes, element, rows, columns, stride: 1 });
+        let blank = format
+            .map(|format| Blank(rows, Layout::regular(format, columns, if format.stepped { 8 } else { 1 })));
+        let weights = blank.as_ref().map_or(floats, |blank| Weights::Coded(blank));
+        self.kernels.pack_weights(&[weights]).expect("memory for the weights")
     }
 
-    fn linear(&self, format: &str, element: Element, quantization: Quantization) {
+    fn linear(&self, format: &str, element: Element, quantization: Option<Format>) {
         for (model, shapes, layers) in MODELS {
             let mut matrices = Vec::new();
             let batches: &[usize] = if model == "SigLIP" { &[1024] } else { &[1, 2, 4, 6, 16, 60, 256] };
@@ -150,6 +148,21 @@ impl Bench {
     }
 }
 
+/// So many rows of zeros, which take as long to multiply as any others.
+struct Blank(usize, Layout);
+
+impl Coded for Blank {
+    fn layout(&self) -> &Layout {
+        &self.1
+    }
+
+    fn rows(&self) -> usize {
+        self.0
+    }
+
+    fn read(&self, _: usize, _: &mut [CodedRow]) {}
+}
+
 fn values(len: usize) -> Vec<f32> {
     (0..len).map(|at| (at * 37 % 101) as f32 / 50.0 - 1.0).collect()
 }
@@ -162,10 +175,20 @@ fn main() {
     let threads = thread::available_parallelism().map_or(1, usize::from);
     let bench = Bench { kernels: Kernels::with_isa(threads, isa), words };
     println!("{threads} threads, {}", bench.kernels.isa().name());
-    bench.linear("bf16", Element::Bf16, Quantization::None);
-    bench.linear("fp16", Element::F16, Quantization::None);
-    bench.linear("q8", Element::Bf16, Quantization::Q8);
-    bench.linear("q4", Element::Bf16, Quantization::Q4);
+    bench.linear("bf16", Element::Bf16, None);
+    bench.linear("fp16", Element::F16, None);
+    let plain = |codes| Format { codes, ..Format::Q8 };
+    for (name, format) in [
+        ("q8", Format::Q8),
+        ("q4", Format::searched(Codes::Int4, Offsets::Stored)),
+        ("q5", Format::searched(Codes::Int5, Offsets::Stored)),
+        ("Q4_0", plain(Codes::Int4)),
+        ("Q6_K", Format { group: 16, stepped: true, ..plain(Codes::Int6) }),
+        ("table", plain(Codes::Table([1; 16]))),
+        ("fp8", plain(Codes::Fp8)),
+    ] {
+        bench.linear(name, Element::Bf16, Some(format));
+    }
     for (count, context, len) in [(1, 100, 1), (1, 4000, 1), (16, 160, 1), (1, 0, 512), (1, 1400, 64)] {
         bench.attention([9, 3, 64], count, context, len);
     }

@@ -17,7 +17,10 @@ use std::sync::{Mutex, OnceLock};
 
 pub use attention::{Attention, BLOCK_TOKENS, KvCache, QkNorm, Rotary, Sequence, Variant};
 pub use elementwise::Activation;
-pub use matmul::{Element, PackedMatrix, Quantization, Rows};
+pub use matmul::{
+    Coded, CodedRow, Codes, Element, Format, Layout, Offsets, PADDING, PANEL, PackedMatrix, PanelMap,
+    Quantization, Quantizer, Rows, SectionParts, Weights, pack_panel,
+};
 pub use memory::OutOfMemory;
 pub use recurrent::{Convolution, ConvolutionStates, Rule, Scan, ScanShape, ScanStates, Span};
 pub use simd::Isa;

@@ -5,6 +5,7 @@ mod family;
 mod feed_forward;
 mod fields;
 mod mixers;
+mod prequantized;
 mod recurrent;
 mod rope;
 #[cfg(test)]
@@ -20,6 +21,7 @@ pub use self::feed_forward::FeedForwardConfig;
 use self::fields::Fields;
 pub use self::fields::{Size, typed};
 pub use self::mixers::{AttentionConfig, LatentConfig, MixerConfig};
+pub use self::prequantized::Prequantized;
 pub use self::recurrent::{RecurrentConfig, ScanConfig};
 pub use self::rope::{Rope, RopeScaling};
 use crate::device::Precision;
@@ -38,6 +40,7 @@ const UNIMPLEMENTED: [(&str, Value); 7] = [
 
 /// Far above any published model, and low enough that a damaged config cannot exhaust memory.
 const MAX_LAYERS: usize = 4096;
+const MAX_HEADS: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -45,6 +48,7 @@ pub struct Config {
     pub model_type: String,
     /// The type that the weights are said to be stored in.
     pub stored: Option<Precision>,
+    pub prequantized: Option<Prequantized>,
     /// Whether its activations grow past the range of float16.
     pub overflows_f16: bool,
     pub vocab_size: usize,
@@ -90,25 +94,33 @@ pub fn supported() -> String {
     let families = FAMILIES.iter().map(|family| family.model_type);
     let types: Vec<_> = families.chain(WRAPPERS.iter().map(|wrapper| wrapper.model_type)).collect();
     let (types, ropes) = (types.join(", "), rope::ROPE_TYPES);
-    let files = "safetensors weights in bf16, f16 or f32, with a tokenizer.json";
+    let methods = prequantized::METHODS;
+    let files = format!("a GGUF file, or a tokenizer.json with safetensors in bf16, f16, f32, {methods}");
     format!("supported: model types {types}; rope types {ropes}; {files}")
 }
 
 impl Config {
     pub fn parse(json: &Value, scaling: Option<RopeScaling>) -> Result<Self> {
-        Self::read(json, scaling).map_err(|reason| anyhow!("config.json: {reason:#} ({})", supported()))
+        let read =
+            || anyhow::Ok(Self { prequantized: Prequantized::read(json)?, ..Self::read(json, scaling)? });
+        let file = if json["gguf_architecture"].is_null() {
+            "config.json"
+        } else {
+            "the GGUF metadata, as a config.json"
+        };
+        read().map_err(|reason| anyhow!("{file}: {reason:#} ({})", supported()))
     }
 
     fn read(json: &Value, scaling: Option<RopeScaling>) -> Result<Self> {
         let outer = json.as_object().context("it is not a JSON object")?;
         let model_type = json["model_type"].as_str().context("it has no `model_type`")?;
-        refuse_other_kinds(outer)?;
+        refuse_other_heads(outer)?;
         let Some(wrapper) = WRAPPERS.iter().find(|wrapper| wrapper.model_type == model_type) else {
             return Self::of_decoder(outer, model_type, scaling);
         };
         refuse_unimplemented(outer, |_| false)?;
         let mut inner = json["text_config"].as_object().cloned().unwrap_or_default();
-        refuse_other_kinds(&inner)?;
+        refuse_other_heads(&inner)?;
         if !wrapper.caps_logits {
             inner.remove("final_logit_softcapping");
         }
@@ -133,6 +145,7 @@ impl Config {
         let fields = Fields::read(given, family)?;
         refuse_unimplemented(given, |name| fields.has(name))?;
         ensure!(fields.num_hidden_layers.get() <= MAX_LAYERS, "`num_hidden_layers` is above {MAX_LAYERS}");
+        ensure!(fields.num_attention_heads.get() <= MAX_HEADS, "`num_attention_heads` is above {MAX_HEADS}");
         ensure!(fields.logits_scaling != Some(0.0), "`logits_scaling` must not be 0");
         // Only pictures are affected by "vision".
         if let Some(scope) = fields.use_bidirectional_attention.as_ref().filter(|scope| *scope != "vision") {
@@ -153,6 +166,7 @@ impl Config {
         Ok(Self {
             model_type: model_type.to_owned(),
             stored: precision(fields.dtype.as_deref()),
+            prequantized: None,
             overflows_f16: family.overflows_f16,
             vocab_size: fields.vocab_size.get(),
             context_length: max_length.min(u32::MAX as usize),
@@ -227,20 +241,9 @@ fn refuse_unimplemented(given: &Map<String, Value>, is_read: impl Fn(&str) -> bo
     Ok(())
 }
 
-/// Refuses quantized checkpoints, and those with another head than a language model's.
-fn refuse_other_kinds(given: &Map<String, Value>) -> Result<()> {
-    let set = |name: &str| given.get(name).filter(|value| !value.is_null());
-    if let Some(settings) =
-        ["quantization_config", "quantization", "compression_config"].into_iter().find_map(set)
-    {
-        let method =
-            settings["quant_method"].as_str().map(|name| format!(" with {name}")).unwrap_or_default();
-        bail!(
-            "the checkpoint is already quantized{method}; serve the original, with --quantize q8 or q4 if needed"
-        );
-    }
+fn refuse_other_heads(given: &Map<String, Value>) -> Result<()> {
     let mut classes =
-        set("architectures").and_then(Value::as_array).into_iter().flatten().flat_map(Value::as_str);
+        given.get("architectures").and_then(Value::as_array).into_iter().flatten().flat_map(Value::as_str);
     let other_heads = ["Classification", "QuestionAnswering", "RewardModel"];
     if let Some(class) = classes.find(|class| other_heads.iter().any(|head| class.ends_with(head))) {
         bail!("`{class}` does not generate text");

@@ -59,6 +59,8 @@ struct Settings {
     short_factor: Option<Vec<f64>>,
     long_factor: Option<Vec<f64>>,
     llama_4_scaling_beta: Option<f32>,
+    /// GGUF holds these in place of the settings that they came from.
+    frequency_divisors: Option<Vec<f64>>,
 }
 
 /// The default of a switch that null turns off.
@@ -131,6 +133,9 @@ impl Rope {
             latent_gain: 1.0,
             query_growth,
         };
+        if settings.frequency_divisors.is_some() {
+            rope.frequencies = rope.divided("frequency_divisors", &settings.frequency_divisors)?;
+        }
         match kind {
             "default" => {}
             "proportional" => {
@@ -191,17 +196,17 @@ impl Rope {
         self.max_length = self.max_length.max((original as f64 * factor) as usize);
     }
 
-    fn longrope(&mut self, settings: &Settings, factor: f64, original: usize) -> Result<()> {
+    fn divided(&self, name: &str, factors: &Option<Vec<f64>>) -> Result<Vec<f32>> {
         let pairs = self.frequencies.len();
-        let divided = |name: &str, factors: &Option<Vec<f64>>| -> Result<Vec<f32>> {
-            let factors =
-                factors.as_ref().filter(|list| list.len() == pairs && list.iter().all(|f| *f > 0.0));
-            let factors =
-                factors.with_context(|| format!("rope's `{name}` must list {pairs} positive numbers"))?;
-            Ok(self.frequencies.iter().zip(factors).map(|(plain, factor)| plain / *factor as f32).collect())
-        };
-        let short = divided("short_factor", &settings.short_factor)?;
-        self.long = Some((original, divided("long_factor", &settings.long_factor)?));
+        let factors = factors.as_ref().filter(|list| list.len() == pairs && list.iter().all(|f| *f > 0.0));
+        let factors =
+            factors.with_context(|| format!("rope's `{name}` must list {pairs} positive numbers"))?;
+        Ok(self.frequencies.iter().zip(factors).map(|(plain, factor)| plain / *factor as f32).collect())
+    }
+
+    fn longrope(&mut self, settings: &Settings, factor: f64, original: usize) -> Result<()> {
+        let short = self.divided("short_factor", &settings.short_factor)?;
+        self.long = Some((original, self.divided("long_factor", &settings.long_factor)?));
         self.frequencies = short;
         let inferred = (1.0 + factor.max(1.0).ln() / (original as f64).ln()).sqrt();
         self.attention_factor = settings.attention_factor.unwrap_or(inferred) as f32;

@@ -9,8 +9,8 @@ use candle_core::Tensor;
 use super::builder::Builder;
 use super::step::Context;
 use crate::config::LayerEmbeddingsConfig;
-use crate::ops::{Linear, Quantization, Tokens};
-use crate::weights::{Loader, Slice};
+use crate::ops::{Linear, Tokens};
+use crate::weights::Slice;
 
 pub struct Table {
     /// The ids whose rows are this rank's.
@@ -21,11 +21,8 @@ pub struct Table {
 impl Table {
     /// This rank's rows of the `whole` table of `count` ids.
     pub fn load(Builder { loader, split, .. }: Builder, whole: Slice, count: usize) -> Result<Self> {
-        // Tables keep 8 bits: there, 4 cost the most accuracy and save the least.
-        let quantization =
-            if loader.quantization == Quantization::Q4 { Quantization::Q8 } else { loader.quantization };
         let ids = split.share(count);
-        Ok(Self { rows: Loader { quantization, ..*loader }.pack(&[whole.rows(ids.clone())], None)?, ids })
+        Ok(Self { rows: loader.pack(&[whole.rows(ids.clone())], None)?, ids })
     }
 
     pub fn lookup(&self, context: Context, tokens: &Tokens) -> Result<Tensor> {

@@ -59,7 +59,10 @@ impl Experts {
             (Some(stacks), Some(_)) => stacks.interleaved_expert(index),
             (None, _) => {
                 let paths = EXPERTS.map(|path| format!("{layer}.{path}.{index}"));
-                Ok(Mlp { gate, ..mlp::load(builder, &paths, routing.width)? })
+                Ok(Mlp {
+                    gate,
+                    ..mlp::load(builder, &paths, routing.width, builder.config.mlp_bias || clamp.is_some())?
+                })
             }
         };
         let choice_bias = |_| loader.values(&format!("{router}.e_score_correction_bias"), routing.experts);

@@ -41,7 +41,10 @@ impl FeedForward {
     pub fn load(builder: Builder, layer: &str, config: FeedForwardConfig) -> Result<Self> {
         let (loader, hidden) = (builder.loader, builder.config.hidden_size);
         let name = |name: &str| format!("{layer}.{name}");
-        let mlp = config.mlp_width.map(|width| mlp::load(builder, &MLPS.map(name), width)).transpose()?;
+        let mlp = config
+            .mlp_width
+            .map(|width| mlp::load(builder, &MLPS.map(name), width, builder.config.mlp_bias))
+            .transpose()?;
         let branches = mlp.is_some() && builder.config.norms == NormPlacement::Sandwich;
         let experts = config.routing.map(|routing| {
             let scales = branches.then(|| loader.values(&name("router.per_expert_scale"), routing.experts));

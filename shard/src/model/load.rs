@@ -6,6 +6,7 @@ use super::Decoder;
 use super::builder::Builder;
 use super::embeddings::{LayerEmbeddings, Table};
 use super::layer::Layer;
+use crate::budget::Role;
 use crate::config::Config;
 use crate::elements;
 use crate::layout::Layout;
@@ -33,6 +34,8 @@ impl Decoder {
             name => Some(table(name.unwrap_or(&HEADS[0]))?),
         };
 
+        let embeddings = if head.is_none() { embeddings.with_role(Role::Head) } else { embeddings };
+
         let path = |index: usize| format!("{prefix}layers.{index}");
         let layer = |(index, place): (usize, &_)| Layer::load(builder, &path(index), index, *place);
         let layers: Vec<_> = layout.places.iter().enumerate().map(layer).collect::<Result<_>>()?;
@@ -41,7 +44,7 @@ impl Decoder {
         // Only rank 0 warns, since the others skip the biases that it alone adds.
         if let (0, unused @ [first, ..]) = (split.rank, &unused_in_layers(loader.checkpoint, prefix)[..]) {
             tracing::warn!(
-                "config.json has no use for {} of the decoder's tensors, such as `{first}`. \
+                "The config has no use for {} of the decoder's tensors, such as `{first}`. \
                  They are left out, so answers may be wrong.",
                 unused.len()
             );
@@ -50,7 +53,7 @@ impl Decoder {
             config.layer_embeddings.map(|table| LayerEmbeddings::load(builder, prefix, table));
         let norm = builder.find(prefix, &["norm", "embedding_norm"])?;
         Ok(Self {
-            stored: elements::dtype(embeddings.element),
+            stored: embeddings.element().map(elements::dtype),
             embeddings: Table::load(builder, embeddings, config.vocab_size)?,
             layer_embeddings: layer_embeddings.transpose()?,
             head: head.map(|head| Table::load(builder, head, config.vocab_size)).transpose()?,

@@ -13,7 +13,7 @@ const NAMES: [[&str; 4]; 3] = [
 ];
 
 /// From the first of `paths` that has one.
-pub fn load(builder: Builder, paths: &[String], width: usize) -> Result<Mlp> {
+pub fn load(builder: Builder, paths: &[String], width: usize, biased: bool) -> Result<Mlp> {
     let Builder { loader, config, split } = builder;
     // Failing a whole layout, the most complete one gives the error that names the right tensor.
     let layouts = paths.iter().flat_map(|path| NAMES.map(|names| (path, names)));
@@ -24,8 +24,8 @@ pub fn load(builder: Builder, paths: &[String], width: usize) -> Result<Mlp> {
     let share = (width, split.share(width));
     let gate_up = builder.parts(path, fused, [(gate, share.clone()), (up, share.clone())]);
     Ok(Mlp {
-        gate_up: loader.column_parallel(&gate_up, config.hidden_size, config.mlp_bias)?,
-        down: builder.output(&format!("{path}.{down}"), share, config.mlp_bias)?,
+        gate_up: loader.column_parallel(&gate_up, config.hidden_size, biased)?,
+        down: builder.output(&format!("{path}.{down}"), share, biased)?,
         gate: Gate::Plain(config.activation),
     })
 }

@@ -35,8 +35,8 @@ use crate::ops::{Ops, Residual, Tokens};
 pub struct Decoder {
     pub config: Config,
     pub layout: Layout,
-    /// How the matrices are stored in the checkpoint.
-    pub stored: candle_core::DType,
+    /// How the embeddings are stored in the checkpoint, unless they are quantized.
+    pub stored: Option<candle_core::DType>,
     embeddings: Table,
     layer_embeddings: Option<LayerEmbeddings>,
     layers: Vec<Layer>,

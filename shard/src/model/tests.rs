@@ -10,12 +10,12 @@ use super::load::{prefix, unused_in_layers};
 use super::*;
 use crate::collective::Collective;
 use crate::config;
+use crate::ops::Ops;
 use crate::ops::portable::Portable;
 use crate::ops::tuned::Tuned;
-use crate::ops::{Ops, Quantization};
 use crate::sizing::Counts;
 use crate::split::Split;
-use crate::weights::{Checkpoint, Loader};
+use crate::weights::{self, Checkpoint, Loader};
 
 /// Between them, every kind of mixer and of feed-forward part.
 const NEWER: [&str; 10] = [
@@ -36,9 +36,10 @@ fn load(model: &str, ops: &dyn Ops, world_size: usize, edit: impl Fn(&mut Value)
         Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../integration-tests/fixtures/tiny-{model}"));
     let mut json: Value = ModelFolder(&folder).config().unwrap();
     edit(&mut json);
-    let checkpoint = Checkpoint::open(ModelFolder(&folder).weights("").unwrap()).unwrap();
-    let loader = Loader { checkpoint: &checkpoint, ops, element: None, quantization: Quantization::None };
-    (Decoder::load(&loader, config::tests::parse(json), Split { rank: 0, world_size }).unwrap(), checkpoint)
+    let (config, held) = (config::tests::parse(json), Default::default());
+    let checkpoint = weights::open(ModelFolder(&folder), &config).unwrap();
+    let loader = Loader { checkpoint: &checkpoint, ops, element: None, budget: None, held: &held };
+    (Decoder::load(&loader, config, Split { rank: 0, world_size }).unwrap(), checkpoint)
 }
 
 fn first_unused(model: &str, edit: impl Fn(&mut Value)) -> Option<String> {

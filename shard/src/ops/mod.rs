@@ -22,7 +22,7 @@ use std::sync::OnceLock;
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use tengen_cuda::Input;
-pub use tengen_kernels::{Activation, Quantization, Rows, Rule, ScanShape, Sequence, Span};
+pub use tengen_kernels::{Activation, Rule, ScanShape, Sequence, Span, Weights};
 
 pub use self::attention::{Attention, KvCache, KvKind, KvShape, Pass, Position, Rotary};
 use self::experts::RoutedOnHost;
@@ -61,7 +61,7 @@ pub trait Ops {
     fn dtype(&self) -> DType;
 
     /// Stacks `parts`, each `[outputs, inputs]`, into one layer.
-    fn linear(&self, parts: &[Rows], bias: Bias, quantization: Quantization) -> Result<Box<dyn Linear>>;
+    fn linear(&self, parts: &[Weights], bias: Bias) -> Result<Box<dyn Linear>>;
 
     /// One matrix for each head.
     fn by_head(&self, linears: Vec<Box<dyn Linear>>) -> Result<Box<dyn ByHead>> {
@@ -235,6 +235,9 @@ pub struct Clamp {
 
 /// A weight matrix and its bias, in a back end's own layout.
 pub trait Linear: Any {
+    /// The bytes that its matrix takes.
+    fn size(&self) -> usize;
+
     /// From `[tokens, inputs]` to `[tokens, outputs]`.
     fn apply(&self, x: &Tensor) -> Result<Tensor>;
 

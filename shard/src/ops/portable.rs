@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::{ops, rotary_emb};
 use tengen_proto::BlockId;
@@ -13,8 +13,7 @@ use super::paged::{Pages, Reads, Writes};
 use super::states::portable::PortableStates;
 use super::{
     Activation, Attention, Bias, CHEAP_TOKENS_ON_CPU, CHEAP_TOKENS_ON_GPU, Capabilities, Clamp, Gate,
-    KvCache, KvKind, KvShape, Linear, Ops, Pass, Quantization, Rotary, Rows, Sequence, StateShape, States,
-    Tokens,
+    KvCache, KvKind, KvShape, Linear, Ops, Pass, Rotary, Sequence, StateShape, States, Tokens, Weights,
 };
 use crate::elements;
 
@@ -33,12 +32,22 @@ impl Portable {
         Self { device, dtype, threads, flash: false }
     }
 
-    pub(super) fn dense(&self, parts: &[Rows], bias: Bias, quantization: Quantization) -> Result<Dense> {
-        ensure!(matches!(quantization, Quantization::None), "only the tuned CPU kernels can quantize");
-        let upload = |part: &Rows| {
-            let (bytes, stored) = (elements::contiguous(part), elements::dtype(part.element));
-            Tensor::from_raw_buffer(&bytes, stored, &[part.rows, part.columns], &self.device)?
-                .to_dtype(self.dtype)
+    /// Quantized weights become floats.
+    pub(super) fn dense(&self, parts: &[Weights], bias: Bias) -> Result<Dense> {
+        const TASK_ROWS: usize = 256;
+        let upload = |part: &Weights| match *part {
+            Weights::Floats(part) => {
+                let (bytes, stored) = (elements::contiguous(&part), elements::dtype(part.element));
+                Tensor::from_raw_buffer(&bytes, stored, &[part.rows, part.columns], &self.device)?
+                    .to_dtype(self.dtype)
+            }
+            Weights::Coded(part) => {
+                let task = |task: usize| {
+                    elements::dequantized(part, task * TASK_ROWS..part.rows().min((task + 1) * TASK_ROWS))
+                };
+                let values = (self as &dyn Ops).map(part.rows().div_ceil(TASK_ROWS), task).concat();
+                Tensor::from_vec(values, (part.rows(), ()), &self.device)?.to_dtype(self.dtype)
+            }
         };
         let weight = Tensor::cat(&parts.iter().map(upload).collect::<Result<Vec<_>, _>>()?, 0)?;
         let bias = bias.map(|values| self.tensor(values, &[weight.dim(0)?])).transpose()?;
@@ -72,8 +81,8 @@ impl Ops for Portable {
         self.dtype
     }
 
-    fn linear(&self, parts: &[Rows], bias: Bias, quantization: Quantization) -> Result<Box<dyn Linear>> {
-        Ok(Box::new(self.dense(parts, bias, quantization)?))
+    fn linear(&self, parts: &[Weights], bias: Bias) -> Result<Box<dyn Linear>> {
+        Ok(Box::new(self.dense(parts, bias)?))
     }
 
     fn kv_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>> {
@@ -156,6 +165,10 @@ pub(super) struct Dense {
 }
 
 impl Linear for Dense {
+    fn size(&self) -> usize {
+        self.weight.elem_count() * self.weight.dtype().size_in_bytes()
+    }
+
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
         let product = x.contiguous()?.matmul(&self.weight.t()?)?;
         Ok(match &self.bias {

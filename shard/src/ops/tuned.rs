@@ -11,7 +11,7 @@ use super::host::{read, read_all, read_optional};
 use super::states::tuned::TunedStates;
 use super::{
     Activation, Attention, Bias, CHEAP_TOKENS_ON_CPU, Capabilities, Clamp, Gate, KvCache, KvKind, KvShape,
-    Linear, Ops, Pass, Quantization, Rotary, Rows, Sequence, StateShape, States, Tokens,
+    Linear, Ops, Pass, Rotary, Sequence, StateShape, States, Tokens, Weights,
 };
 
 pub struct Tuned(Rc<Kernels>);
@@ -56,8 +56,8 @@ impl Ops for Tuned {
         DType::F32
     }
 
-    fn linear(&self, parts: &[Rows], bias: Bias, quantization: Quantization) -> Result<Box<dyn Linear>> {
-        Ok(Box::new(Packed { kernels: self.0.clone(), matrix: self.0.pack(parts, quantization)?, bias }))
+    fn linear(&self, parts: &[Weights], bias: Bias) -> Result<Box<dyn Linear>> {
+        Ok(Box::new(Packed { kernels: self.0.clone(), matrix: self.0.pack_weights(parts)?, bias }))
     }
 
     fn kv_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>> {
@@ -136,6 +136,10 @@ struct Packed {
 }
 
 impl Linear for Packed {
+    fn size(&self) -> usize {
+        self.matrix.size()
+    }
+
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
         let output = read([x], |[x]| self.kernels.linear(x, &self.matrix, self.bias.as_deref()))?;
         shaped(output, x, self.matrix.rows())

@@ -2,25 +2,23 @@
 
 use std::path::Path;
 
+use tengen_model::ModelFolder;
+
 use super::*;
 use crate::collective::Collective;
 use crate::ops::tuned::Tuned;
-use crate::weights::Checkpoint;
+use crate::weights;
 
 const HIDDEN: usize = 64;
 
 /// tiny-llava-llama: tiles of 56 pixels and 7 x 7 patches, through two of its three layers.
 fn load() -> (Compute, Vision) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../integration-tests/fixtures/tiny-llava-llama");
-    let config = VisionConfig::parse(&tengen_model::ModelFolder(&folder).config().unwrap()).unwrap().unwrap();
-    let (checkpoint, ops) =
-        (Checkpoint::open(tengen_model::ModelFolder(&folder).weights("").unwrap()).unwrap(), Tuned::new(1));
-    let loader = Loader {
-        checkpoint: &checkpoint,
-        ops: &ops,
-        element: None,
-        quantization: crate::ops::Quantization::None,
-    };
+    let json = ModelFolder(&folder).config().unwrap();
+    let config = VisionConfig::parse(&json).unwrap().unwrap();
+    let checkpoint = weights::open(ModelFolder(&folder), &crate::config::tests::parse(json)).unwrap();
+    let (ops, held) = (Tuned::new(1), Default::default());
+    let loader = Loader { checkpoint: &checkpoint, ops: &ops, element: None, budget: None, held: &held };
     let vision = Vision::load(&loader, config, HIDDEN, Split { rank: 0, world_size: 1 }).unwrap();
     (Compute { ops: Box::new(ops), collective: Collective::new(0, 1, None).unwrap() }, vision)
 }

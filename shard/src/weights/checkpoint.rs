@@ -1,76 +1,109 @@
-//! Finds tensors in safetensors files, from their headers alone.
+//! A model's tensors under the names that transformers gives them, whatever files they are in.
 
 use std::cell::Cell;
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use safetensors::Dtype;
-use safetensors::tensor::Metadata;
+use anyhow::{Result, ensure};
 use tengen_kernels::Element;
 
-use super::Slice;
+use super::array::Array;
+use super::coded::Encoding;
 
-/// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
-
+#[derive(Default)]
 pub struct Checkpoint {
-    tensors: HashMap<String, Stored>,
+    pub(super) tensors: HashMap<String, Stored>,
 }
 
-struct Stored {
-    file: Rc<File>,
-    offset: u64,
-    dtype: Dtype,
-    shape: Vec<usize>,
-    used: Cell<bool>,
+#[derive(Clone)]
+pub enum Source {
+    Floats(Array, Element),
+    Coded(Rc<dyn Encoding>),
+    /// Says what it is stored as.
+    Unreadable(String),
+}
+
+/// A tensor: all of its source, or some of the source's rows.
+#[derive(Clone)]
+pub struct Stored {
+    pub source: Source,
+    pub shape: Vec<usize>,
+    pub view: Option<View>,
+    /// Undoes what a converter did to the values of a small tensor.
+    pub restore: Option<fn(f32) -> f32>,
+    pub(super) used: Cell<bool>,
+}
+
+/// Row `r` is the source's `first + step * rows[r]`, and column `c` its `columns[c]`. Without a list, they are in order.
+#[derive(Clone)]
+pub struct View {
+    pub first: usize,
+    pub step: usize,
+    pub rows: Option<Rc<[usize]>>,
+    pub columns: Option<Rc<[usize]>>,
+}
+
+impl View {
+    pub const WHOLE: Self = Self { first: 0, step: 1, rows: None, columns: None };
+}
+
+impl Stored {
+    pub fn new(source: Source, shape: Vec<usize>) -> Self {
+        Self { source, shape, view: None, restore: None, used: false.into() }
+    }
+
+    /// Keeps it from counting as unused.
+    pub fn passed_over(self) -> Self {
+        Self { used: true.into(), ..self }
+    }
+
+    /// Its rows and columns. A list is one column.
+    pub fn matrix(&self) -> (usize, usize) {
+        match self.shape.split_last() {
+            Some((columns, leading @ [_, ..])) => (leading.iter().product(), *columns),
+            _ => (self.shape.iter().product(), 1),
+        }
+    }
+
+    /// The same values as one list.
+    pub fn flattened(&self) -> Result<Self> {
+        ensure!(matches!(self.source, Source::Floats(..)), "it is not stored as floats");
+        Ok(Self::new(self.source.clone(), vec![self.shape.iter().product()]))
+    }
+
+    /// `count` rows of the source.
+    pub fn viewed(&self, count: usize, view: View) -> Self {
+        let shape = if self.shape.len() > 1 { vec![count, self.matrix().1] } else { vec![count] };
+        Self { view: Some(view), ..Self::new(self.source.clone(), shape) }
+    }
+
+    /// Each of the `count` equal tensors that it is a stack of. Their rows may take turns with others'.
+    pub fn unstacked(
+        &self,
+        count: usize,
+        (turn, turns): (usize, usize),
+    ) -> Result<impl Iterator<Item = Self>> {
+        let rows = self.matrix().0;
+        ensure!(
+            rows > 0 && rows.is_multiple_of(count * turns),
+            "its {rows} rows are not those of {count} experts"
+        );
+        let view = move |index| View { first: index * (rows / count) + turn, step: turns, ..View::WHOLE };
+        Ok((0..count).map(move |index| self.viewed(rows / count / turns, view(index))))
+    }
 }
 
 impl Checkpoint {
-    pub fn open(files: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
-        let mut checkpoint = Self { tensors: HashMap::new() };
-        for path in files {
-            checkpoint.add(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        }
-        Ok(checkpoint)
-    }
-
-    fn add(&mut self, path: &Path) -> Result<()> {
-        let mut file = File::open(path)?;
-        let size = file.metadata()?.len();
-        let cut_off = |needed: u64| {
-            anyhow!("the file is cut off at {size} of {needed} bytes; delete it and download it again")
-        };
-        let mut length = [0; 8];
-        ensure!(size >= 8, "the file is cut off at {size} bytes; delete it and download it again");
-        file.read_exact(&mut length)?;
-        ensure!(&length != b"version ", "it is a Git LFS pointer and not the weights; run `git lfs pull`");
-        let header_bytes = u64::from_le_bytes(length);
-        ensure!(header_bytes <= MAX_HEADER_BYTES, "it is not a safetensors file");
-        let data_start = 8 + header_bytes;
-        ensure!(data_start <= size, cut_off(data_start));
-        let mut header = vec![0; header_bytes as usize];
-        file.read_exact(&mut header)?;
-        let header: Metadata =
-            serde_json::from_slice(&header).context("its safetensors header is damaged")?;
-        let needed = data_start.saturating_add(header.data_len() as u64);
-        ensure!(needed <= size, cut_off(needed));
-
-        let file = Rc::new(file);
-        for (name, info) in header.tensors() {
-            let offset = data_start + info.data_offsets.0 as u64;
-            let (dtype, shape) = (info.dtype, info.shape.clone());
-            self.tensors
-                .insert(name, Stored { file: file.clone(), offset, dtype, shape, used: false.into() });
-        }
-        Ok(())
+    pub fn insert(&mut self, name: String, stored: Stored) {
+        self.tensors.insert(name, stored);
     }
 
     pub fn contains(&self, name: &str) -> bool {
         self.tensors.contains_key(name)
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.tensors.values().any(|stored| matches!(stored.source, Source::Coded(_)))
     }
 
     /// The names of the tensors with values that nothing has asked for so far, in no order.
@@ -89,26 +122,5 @@ impl Checkpoint {
 
     pub fn parameters(&self) -> u64 {
         self.tensors.values().map(|stored| stored.shape.iter().product::<usize>() as u64).sum()
-    }
-
-    /// A tensor as a matrix. Its leading dimensions make up the rows, and the rest the columns.
-    pub fn matrix(&self, name: &str, rows: usize, columns: usize) -> Result<Slice<'_>> {
-        let stored = self.tensors.get(name).with_context(|| format!("the weights lack `{name}`"))?;
-        stored.used.set(true);
-        let product = |dimensions: &[usize]| dimensions.iter().product::<usize>();
-        let mut cuts = (0..=stored.shape.len()).map(|cut| stored.shape.split_at(cut));
-        let fits = cuts.any(|(leading, trailing)| (product(leading), product(trailing)) == (rows, columns));
-        ensure!(
-            fits,
-            "`{name}` has the shape {:?}, but config.json implies {rows} by {columns}",
-            stored.shape
-        );
-        let element = match stored.dtype {
-            Dtype::BF16 => Element::Bf16,
-            Dtype::F16 => Element::F16,
-            Dtype::F32 => Element::F32,
-            other => bail!("`{name}` is stored as {other:?}; only bf16, f16 and f32 weights are supported"),
-        };
-        Ok(Slice { file: &stored.file, offset: stored.offset, element, rows, columns, stride: columns })
     }
 }

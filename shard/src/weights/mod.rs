@@ -1,72 +1,40 @@
 //! Loads slices of a checkpoint into the form that the operations want. Knows no model.
-//!
-//! A slice is mapped only while it is being read, so the files never stay resident.
 
+mod array;
 mod checkpoint;
+mod coded;
+mod gguf;
+mod mxfp4;
+mod packed;
+mod quantized;
+mod safetensors;
+mod slice;
+#[cfg(test)]
+mod tests;
 
-use std::fs::File;
+use std::cell::Cell;
 use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use candle_core::Tensor;
-use memmap2::{Mmap, MmapOptions};
-use tengen_kernels::Element;
+use tengen_kernels::{Element, Format, Quantizer, Rows, Weights};
+use tengen_model::ModelFolder;
 
 pub use self::checkpoint::Checkpoint;
+use self::slice::Read;
+pub use self::slice::Slice;
+use crate::budget::Budget;
+use crate::config::{Config, supported};
 use crate::elements;
-use crate::ops::{Bias, Linear, Ops, Quantization, Rows};
+use crate::ops::{Bias, Linear, Ops};
 
-/// A rectangle of a stored matrix, not yet read.
-#[derive(Clone, Copy)]
-pub struct Slice<'a> {
-    file: &'a File,
-    offset: u64,
-    pub element: Element,
-    rows: usize,
-    columns: usize,
-    stride: usize,
-}
-
-impl Slice<'_> {
-    pub fn rows(self, range: Range<usize>) -> Self {
-        Self { offset: self.offset + self.bytes(range.start * self.stride) as u64, rows: range.len(), ..self }
+/// Reads the headers of a model's files.
+pub fn open(model: ModelFolder, config: &Config) -> Result<Checkpoint> {
+    if model.is_gguf() {
+        return Ok(model.with_gguf(|gguf| gguf::open(&gguf, config))?);
     }
-
-    pub fn columns(self, range: Range<usize>) -> Self {
-        Self { offset: self.offset + self.bytes(range.start) as u64, columns: range.len(), ..self }
-    }
-
-    /// The even rows, and the odd ones.
-    pub fn alternate_rows(self) -> [Self; 2] {
-        [0, 1].map(|first| Self { stride: 2 * self.stride, ..self.rows(first..first + self.rows / 2) })
-    }
-
-    pub fn values(self) -> Result<Vec<f32>> {
-        Ok(elements::values(&self.view(&self.map()?)).collect())
-    }
-
-    pub fn same_values(self, other: Self) -> Result<bool> {
-        let (ours, theirs) = (self.map()?, other.map()?);
-        let same_bytes =
-            elements::contiguous(&self.view(&ours)) == elements::contiguous(&other.view(&theirs));
-        Ok(self.element == other.element && same_bytes)
-    }
-
-    fn bytes(self, count: usize) -> usize {
-        count * self.element.size()
-    }
-
-    fn map(self) -> Result<Mmap> {
-        let length = self.bytes(self.rows.saturating_sub(1) * self.stride + self.columns);
-        // SAFETY: the range was checked against the file's size, and any bytes are valid weights. A file
-        // that is cut while it is being loaded ends the process, which is all that an error would do.
-        let mapped = unsafe { MmapOptions::new().offset(self.offset).len(length).populate().map(self.file) };
-        mapped.context("cannot map the weights")
-    }
-
-    fn view(self, bytes: &[u8]) -> Rows<'_> {
-        Rows { bytes, element: self.element, rows: self.rows, columns: self.columns, stride: self.stride }
-    }
+    let tensors = safetensors::tensors(&model.weights(&supported())?)?;
+    quantized::checkpoint(tensors, &config.prequantized.clone().unwrap_or_default())
 }
 
 /// Some rows of a stored layer that has `outputs` in all.
@@ -82,13 +50,16 @@ pub struct Loader<'a> {
     pub ops: &'a dyn Ops,
     /// What matrices are converted to, if anything.
     pub element: Option<Element>,
-    pub quantization: Quantization,
+    /// How floats are quantized, if they are.
+    pub budget: Option<Budget>,
+    /// Counts the bytes of the matrices that are loaded.
+    pub held: &'a Cell<u64>,
 }
 
 impl<'a> Loader<'a> {
     /// For small matrices on which much depends.
     pub fn unquantized(&self) -> Self {
-        Self { quantization: Quantization::None, ..*self }
+        Self { budget: None, ..*self }
     }
 
     pub fn contains(&self, name: &str) -> bool {
@@ -96,7 +67,7 @@ impl<'a> Loader<'a> {
     }
 
     pub fn values(&self, name: &str, count: usize) -> Result<Vec<f32>> {
-        self.checkpoint.matrix(name, 1, count)?.values()
+        self.checkpoint.values(name, count)
     }
 
     /// A small tensor, in the type of activations.
@@ -172,37 +143,56 @@ impl<'a> Loader<'a> {
 
     /// Stacks slices of equal width into one layer.
     pub fn pack(&self, parts: &[Slice], bias: Bias) -> Result<Box<dyn Linear>> {
-        let maps = parts.iter().map(|part| part.map()).collect::<Result<Vec<_>>>()?;
-        self.pack_views(parts.iter().zip(&maps).map(|(part, map)| part.view(map)).collect(), bias)
+        let reads = parts.iter().map(|part| part.read()).collect::<Result<Vec<_>>>()?;
+        let weights =
+            parts.iter().zip(&reads).map(|(part, read)| (read.weights(), self.format(part, part.width)));
+        let linear = self.pack_weights(weights.collect(), bias)?;
+        parts.iter().zip(&reads).try_for_each(|(part, read)| read.check(part.name))?;
+        Ok(linear)
     }
 
     /// A layer that is stored as `[inputs, outputs]`. Its outputs are those of `interleaved` layers, taking
     /// turns, and these are stacked.
     pub fn pack_transposed(&self, slice: Slice, interleaved: usize, bias: Bias) -> Result<Box<dyn Linear>> {
-        let bytes = elements::transposed(&slice.view(&slice.map()?));
-        let (element, rows, columns) = (slice.element, slice.columns / interleaved, slice.rows);
+        let (bytes, all) = slice.transposed()?;
         let view = |first: usize| Rows {
-            bytes: &bytes[slice.bytes(first * columns)..],
-            element,
-            rows,
-            columns,
-            stride: interleaved * columns,
+            bytes: &bytes[first * all.columns * all.element.size()..],
+            rows: all.rows / interleaved,
+            stride: interleaved * all.columns,
+            ..all
         };
-        self.pack_views((0..interleaved).map(view).collect(), bias)
+        let format = self.format(&slice, slice.height());
+        self.pack_weights(
+            (0..interleaved).map(|first| (Weights::Floats(view(first)), format)).collect(),
+            bias,
+        )
     }
 
-    fn pack_views(&self, views: Vec<Rows>, bias: Bias) -> Result<Box<dyn Linear>> {
-        let Some(element) = self.element.filter(|wanted| views.iter().any(|part| part.element != *wanted))
-        else {
-            return self.ops.linear(&views, bias, self.quantization);
-        };
-        let converted: Vec<_> = views.iter().map(|view| elements::convert(view, element)).collect();
-        let views = views.iter().zip(&converted).map(|(view, bytes)| Rows {
-            bytes,
-            element,
-            stride: view.columns,
-            ..*view
+    fn format(&self, slice: &Slice, inputs: usize) -> Option<Format> {
+        self.budget.map(|budget| budget.format(slice.role, inputs))
+    }
+
+    /// Floats are quantized if they come with a format, and otherwise converted if they must be.
+    fn pack_weights(&self, parts: Vec<(Weights, Option<Format>)>, bias: Bias) -> Result<Box<dyn Linear>> {
+        enum Form<'a> {
+            Same(Weights<'a>),
+            Quantized(Quantizer<'a>),
+            Converted(Read),
+        }
+        let parts = Vec::from_iter(parts.into_iter().map(|part| match (part, self.element) {
+            ((Weights::Floats(view), Some(format)), _) => Form::Quantized(Quantizer::new(view, format)),
+            ((Weights::Floats(view), None), Some(element)) if element != view.element => Form::Converted(
+                Read::copied(elements::convert(&view, element), element, view.rows, view.columns),
+            ),
+            ((weights, _), _) => Form::Same(weights),
+        }));
+        let weights = parts.iter().map(|part| match part {
+            Form::Same(weights) => *weights,
+            Form::Quantized(quantizer) => Weights::Coded(quantizer),
+            Form::Converted(read) => read.weights(),
         });
-        self.ops.linear(&Vec::from_iter(views), bias, self.quantization)
+        let linear = self.ops.linear(&Vec::from_iter(weights), bias)?;
+        self.held.update(|held| held + linear.size() as u64);
+        Ok(linear)
     }
 }

@@ -7,6 +7,7 @@ mod states;
 mod validate;
 mod warmup;
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::rc::Rc;
@@ -24,17 +25,18 @@ use tengen_proto::{Encode, Encoded, InfoResponse, SlotId, StepRequest, StepRespo
 
 use self::graphs::Graphs;
 use self::validate::Limits;
+use crate::budget::Budget;
 use crate::collective::Collective;
-use crate::config::{Config, supported};
+use crate::config::Config;
 use crate::device::Precision;
 use crate::memory::Bytes;
 use crate::model::{Caches, Compute, Decoder};
-use crate::ops::{Capabilities, Quantization};
+use crate::ops::Capabilities;
 use crate::options::{Quantize, ShardArgs, ShardOptions};
 use crate::sampling::Sampler;
 use crate::split::Split;
 use crate::vision::{Vision, VisionConfig};
-use crate::weights::{Checkpoint, Loader};
+use crate::weights::{self, Loader};
 use crate::{backend, sizing};
 
 const TEXT_ONLY: &str = "this model takes no images";
@@ -69,6 +71,8 @@ pub struct Worker {
     compute: Compute,
     capabilities: Capabilities,
     decoder: Decoder,
+    /// How the weights are held, for the log and for clients.
+    weight_type: String,
     vision: Option<Vision>,
     parameters: u64,
     session: Option<Session>,
@@ -88,6 +92,14 @@ struct Session {
 /// Each is locked only by the one task that samples its row.
 type Samplers = HashMap<SlotId, Mutex<Sampler>>;
 
+fn float_name(dtype: DType) -> &'static str {
+    match dtype {
+        DType::BF16 => "bfloat16",
+        DType::F16 => "float16",
+        _ => "float32",
+    }
+}
+
 impl Worker {
     pub fn load(
         args: &ShardArgs,
@@ -97,14 +109,25 @@ impl Worker {
     ) -> Result<Self> {
         let (started, options) = (Instant::now(), &args.options);
         let threads = options.threads_of(split.rank, split.world_size);
-        let checkpoint = Checkpoint::open(ModelFolder(&args.model_path).weights(&supported())?)?;
+        let folder = ModelFolder(&args.model_path);
+        let checkpoint = weights::open(folder, &config)?;
+        // A GGUF's tower has a file of its own, and may be quantized beside a decoder that is not.
+        let has_codes = checkpoint.is_quantized();
+        let is_quantized = has_codes && (config.prequantized.is_some() || !folder.is_gguf());
+        let budget = options.quantize.map(|flag| flag.budget(is_quantized)).transpose()?.flatten();
         let opened = options.device.open(split.rank, config.stored, config.overflows_f16)?;
-        let (ops, gpu) = (backend::choose(&opened, options, &config, split)?, opened.gpu);
+        let ops = backend::choose(&opened, options, &config, split, has_codes || budget.is_some())?;
+        let (capabilities, gpu) = (ops.capabilities(), opened.gpu);
         if let Some(gpu) = &gpu {
             gpu.trim()?;
             let free = options.device.free_memory(gpu)?;
-            let needed =
-                sizing::weight_bytes(&config, ops.dtype().size_in_bytes(), None) / split.world_size as u64;
+            let all = sizing::weight_bytes(
+                &config,
+                ops.dtype().size_in_bytes(),
+                budget,
+                !capabilities.cuda_kernels,
+            );
+            let needed = all / split.world_size as u64;
             ensure!(
                 needed <= free,
                 "each shard's weights take {} and its GPU has {} for them: free some, or raise \
@@ -120,21 +143,45 @@ impl Worker {
             Precision::Float16 => Element::F16,
             Precision::Float32 => Element::F32,
         });
-        let quantization = match options.quantize {
-            None => Quantization::None,
-            Some(Quantize::Q8) => Quantization::Q8,
-            Some(Quantize::Q4) => Quantization::Q4,
-        };
-        let loader =
-            Loader { checkpoint: &checkpoint, ops: &*ops, element, quantization: Quantization::None };
+        let held = Cell::new(0);
+        let loader = Loader { checkpoint: &checkpoint, ops: &*ops, element, budget: None, held: &held };
         let vision =
             vision.map(|vision| Vision::load(&loader, vision, config.hidden_size, split)).transpose()?;
-        let decoder = Decoder::load(&Loader { quantization, ..loader }, config, split)?;
+        let decoder = Decoder::load(&Loader { budget, ..loader }, config, split)?;
+        let weight_type = match (budget, &decoder.config.prequantized) {
+            (Some(Budget::Q8), _) => "q8".into(),
+            (Some(Budget::Q4), _) => "q4".into(),
+            (None, stored) if is_quantized => {
+                stored.as_ref().map_or("quantized".into(), |stored| stored.name.clone())
+            }
+            (None, _) => {
+                let kept = options
+                    .device
+                    .dtype
+                    .map(DType::from)
+                    .or(decoder.stored)
+                    .filter(|_| capabilities.keeps_weight_type);
+                float_name(kept.unwrap_or(ops.dtype())).into()
+            }
+        };
+        if let Some(flag) =
+            options.quantize.map(Quantize::name).filter(|flag| *flag != weight_type && split.rank == 0)
+        {
+            match budget {
+                Some(_) => {
+                    tracing::info!("--quantize {flag} is served as q8, our nearest form with 8 bits a weight")
+                }
+                None => tracing::info!(
+                    "--quantize {flag} has no effect: the checkpoint is served as it is, in {weight_type}"
+                ),
+            }
+        }
         let worker = Self {
             options: options.clone(),
             split,
             gpu,
-            capabilities: ops.capabilities(),
+            capabilities,
+            weight_type,
             compute: Compute { ops, collective },
             decoder,
             vision,
@@ -142,10 +189,11 @@ impl Worker {
             session: None,
         };
         tracing::info!(
-            "Rank {} loaded {} weights as {} in {:.2?}, for the {} operations on {threads} thread{}",
+            "Rank {} loaded {} weights as {} ({:.2} MiB) in {:.2?}, for the {} operations on {threads} thread{}",
             split.rank,
             worker.decoder.config.model_type,
-            worker.weight_type(),
+            worker.weight_type,
+            held.get() as f64 / f64::from(1 << 20),
             started.elapsed(),
             worker.capabilities.name,
             if threads == 1 { "" } else { "s" },
@@ -165,7 +213,7 @@ impl Worker {
                 .as_ref()
                 .map_or("cpu", |gpu| if gpu.is_emulated() { "cuda-emulated" } else { "cuda" })
                 .into(),
-            dtype: self.weight_type().into(),
+            dtype: self.weight_type.clone(),
             vocab_size: config.vocab_size as u32,
             context_length: config.context_length as u32,
             collective_id: self.compute.collective.id().to_vec().into(),
@@ -177,18 +225,6 @@ impl Worker {
             cache_groups: self.decoder.layout.groups(self.capabilities.kv_dtype.size_in_bytes()),
             long_rope_after: config.long_rope_after().unwrap_or(0) as u32,
             plan_ahead: self.gpu.is_some(),
-        }
-    }
-
-    fn weight_type(&self) -> &'static str {
-        let packed = self.options.device.dtype.map_or(self.decoder.stored, DType::from);
-        let dtype = if self.capabilities.keeps_weight_type { packed } else { self.compute.ops.dtype() };
-        match (self.options.quantize, dtype) {
-            (Some(Quantize::Q8), _) => "q8",
-            (Some(Quantize::Q4), _) => "q4",
-            (None, DType::BF16) => "bfloat16",
-            (None, DType::F16) => "float16",
-            (None, _) => "float32",
         }
     }
 

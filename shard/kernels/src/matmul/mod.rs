@@ -4,23 +4,32 @@
 //! whatever the shape of the tile that computes it, and that is what makes the product batch-invariant.
 
 pub(crate) mod dense;
+mod format;
 mod pack;
+mod panel;
 mod quantize;
 mod quantized;
+mod rows;
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-pub use pack::{Element, PackedMatrix, Quantization, Rows};
+pub use format::{Coded, CodedRow, Codes, Format, Layout, Offsets, PADDING};
+pub use pack::{PackedMatrix, Quantization, SectionParts, Weights};
+pub use panel::{PanelMap, pack_panel};
+pub use quantize::Quantizer;
+pub use rows::{Element, Rows};
 
-use self::pack::Format;
+use self::dense::Dense;
+use self::pack::{Kind, Section};
+use self::quantized::{Fp8, Integers, Levels, Panels, Quantized};
 use crate::Kernels;
 use crate::memory::CACHE_LINE;
 use crate::output::{SharedMut, written_by};
 use crate::simd::{LANES, Simd, math, with_simd};
 
 /// Outputs in a panel: one vector.
-pub(crate) const PANEL: usize = LANES;
+pub const PANEL: usize = LANES;
 /// Rows in a tile. Their sums fill most of the registers: for one panel with AVX2, and four with AVX-512.
 pub(crate) const TILE_ROWS: usize = 6;
 /// Panels in a task, and in the widest tile.
@@ -85,11 +94,20 @@ pub(crate) fn even_pieces(
     (0..count).map(move |piece| edge(piece)..edge(piece + 1))
 }
 
-struct Job<'a, P> {
-    product: &'a P,
-    matrix: &'a PackedMatrix,
+/// The outputs of one section, in rows that are `width` long.
+#[derive(Clone, Copy)]
+struct Target<'a> {
+    section: &'a Section,
     bias: Option<&'a [f32]>,
     out: &'a SharedMut<'a, MaybeUninit<f32>>,
+    rows: usize,
+    width: usize,
+    columns: usize,
+}
+
+struct Job<'a, P> {
+    product: &'a P,
+    target: Target<'a>,
 }
 
 impl<P: Product> Job<'_, P> {
@@ -117,10 +135,10 @@ impl<P: Product> Job<'_, P> {
     /// # Safety
     /// No other task may have these rows of these panels, whose count is a multiple of `PANELS`.
     unsafe fn tiles<S: Simd, const PANELS: usize>(&self, s: S, rows: Range<usize>, panels: Range<usize>) {
-        let (tiles, bytes) = (even_pieces(rows, TILE_ROWS), self.matrix.panel_bytes());
+        let (tiles, bytes) = (even_pieces(rows, TILE_ROWS), self.target.section.panel_bytes);
         let share = PANELS * bytes / tiles.len();
         for panel in panels.step_by(PANELS) {
-            let start = self.matrix.panels(panel..panel).as_ptr();
+            let start = self.target.section.panels(panel..panel).as_ptr();
             for (index, tile) in tiles.clone().enumerate() {
                 let prefetch = match tiles.len() {
                     1 => Prefetch {
@@ -157,22 +175,23 @@ impl<P: Product> Job<'_, P> {
         panel: usize,
         prefetch: Prefetch,
     ) {
-        let panels = self.matrix.panels(panel..panel + PANELS);
+        let Target { section, bias, out, width, .. } = self.target;
+        let panels = section.panels(panel..panel + PANELS);
         // Nothing else shares a function with the inner loop, which needs every register.
         let sums = s.enable(
             #[inline(always)]
             || self.product.tile::<S, ROWS, PANELS>(s, row, panels, prefetch),
         );
-        let width = self.matrix.rows();
         s.enable(
             #[inline(always)]
             || {
                 for (row, sums) in (row..).zip(&sums) {
                     for (panel, &sums) in (panel..).zip(sums) {
-                        let (first, at) = (panel * PANEL, row * width + panel * PANEL);
+                        let first = section.rows.start + panel * PANEL;
+                        let at = row * width + first;
                         // SAFETY: the caller's promise.
-                        let out = unsafe { self.out.part(at..at + PANEL.min(width - first)) };
-                        write_sums(s, sums, self.bias.map(|bias| &bias[first..]), out);
+                        let out = unsafe { out.part(at..at + PANEL.min(section.rows.end - first)) };
+                        write_sums(s, sums, bias.map(|bias| &bias[first..]), out);
                     }
                 }
             },
@@ -195,42 +214,70 @@ fn write_sums<S: Simd>(s: S, mut sums: S::Floats, bias: Option<&[f32]>, out: &mu
 impl Kernels {
     /// `x · matrixᵀ + bias`, for rows of `x` that hold `matrix.columns()` values each.
     pub fn linear(&self, x: &[f32], matrix: &PackedMatrix, bias: Option<&[f32]>) -> Vec<f32> {
-        let depth = matrix.columns();
-        assert!(x.len().is_multiple_of(depth), "the input is not whole rows");
-        assert!(bias.is_none_or(|bias| bias.len() == matrix.rows()), "the bias has the wrong length");
-        let rows = x.len() / depth;
-        match matrix.format {
-            Format::Bf16 => self.multiply(&dense::Dense::<dense::Bf16>::new(x, depth), rows, matrix, bias),
-            Format::F16 => self.multiply(&dense::Dense::<dense::F16>::new(x, depth), rows, matrix, bias),
-            Format::F32 => self.multiply(&dense::Dense::<dense::F32>::new(x, depth), rows, matrix, bias),
-            Format::Q8 => self.multiply(&self.quantize_inputs::<quantized::Q8>(x, depth), rows, matrix, bias),
-            Format::Q4 => self.multiply(&self.quantize_inputs::<quantized::Q4>(x, depth), rows, matrix, bias),
+        let (columns, width) = (matrix.columns(), matrix.rows());
+        assert!(x.len().is_multiple_of(columns), "the input is not whole rows");
+        assert!(bias.is_none_or(|bias| bias.len() == width), "the bias has the wrong length");
+        let rows = x.len() / columns;
+        let write = |out: &SharedMut<MaybeUninit<f32>>| {
+            for section in &matrix.sections {
+                self.multiply_section(x, Target { section, bias, out, rows, width, columns });
+            }
+        };
+        // SAFETY: the sections cover every output, and each one's tasks every row of its panels.
+        unsafe { written_by(rows * width, write) }
+    }
+
+    fn multiply_section(&self, x: &[f32], target: Target) {
+        let panels = match &target.section.kind {
+            Kind::Floats(Element::Bf16) => {
+                return self.multiply(&Dense::<dense::Bf16>::new(x, target.columns), target);
+            }
+            Kind::Floats(Element::F16) => {
+                return self.multiply(&Dense::<dense::F16>::new(x, target.columns), target);
+            }
+            Kind::Floats(Element::F32) => {
+                return self.multiply(&Dense::<dense::F32>::new(x, target.columns), target);
+            }
+            Kind::Coded(layout, map) => Panels { layout, map },
+        };
+        match (panels.layout.format.codes, panels.layout.format.group) {
+            (Codes::Int4, 16) => self.multiply_levels::<4, 1>(x, panels, Integers, target),
+            (Codes::Int6, 16) => self.multiply_levels::<6, 1>(x, panels, Integers, target),
+            (Codes::Int4, 32) => self.multiply_levels::<4, 2>(x, panels, Integers, target),
+            (Codes::Int5, 32) => self.multiply_levels::<5, 2>(x, panels, Integers, target),
+            (Codes::Int6, 32) => self.multiply_levels::<6, 2>(x, panels, Integers, target),
+            (Codes::Int8, 32) => self.multiply_levels::<8, 2>(x, panels, Integers, target),
+            (Codes::Table(table), 32) => self.multiply_levels::<4, 2>(x, panels, table, target),
+            (Codes::Fp8, 32) => {
+                self.multiply(&Fp8 { panels, inputs: self.arrange_inputs(x, panels.layout) }, target)
+            }
+            (codes, group) => panic!("{codes:?} has no groups of {group}"),
         }
     }
 
-    fn multiply(
+    fn multiply_levels<const BITS: usize, const STRIPS: usize>(
         &self,
-        product: &impl Product,
-        rows: usize,
-        matrix: &PackedMatrix,
-        bias: Option<&[f32]>,
-    ) -> Vec<f32> {
-        let cached_rows = TASK_INPUT_BYTES / size_of::<f32>() / matrix.columns() / TILE_ROWS * TILE_ROWS;
+        x: &[f32],
+        panels: Panels,
+        levels: impl Levels<BITS>,
+        target: Target,
+    ) {
+        let inputs = self.quantize_inputs(x, panels.layout);
+        self.multiply(&Quantized::<_, BITS, STRIPS> { panels, inputs, levels }, target);
+    }
+
+    fn multiply(&self, product: &impl Product, target: Target) {
+        let (job, rows) = (Job { product, target }, target.rows);
+        let cached_rows = TASK_INPUT_BYTES / size_of::<f32>() / target.columns / TILE_ROWS * TILE_ROWS;
         let block_count = rows.div_ceil(cached_rows.max(MIN_TASK_ROWS));
         let block_rows = rows.div_ceil(block_count.max(1)).next_multiple_of(TILE_ROWS).max(1);
-        let panels = matrix.rows().div_ceil(PANEL);
+        let panels = target.section.rows.len().div_ceil(PANEL);
         let groups = panels.div_ceil(TASK_PANELS);
-        let write = |out: &SharedMut<MaybeUninit<f32>>| {
-            let job = Job { product, matrix, bias, out };
-            self.pool.run(rows.div_ceil(block_rows) * groups, &|task| {
-                let (row, panel) = (task / groups * block_rows, task % groups * TASK_PANELS);
-                let (rows, panels) =
-                    (row..rows.min(row + block_rows), panel..panels.min(panel + TASK_PANELS));
-                // SAFETY: each task has its own block of rows or its own group of panels.
-                with_simd!(self.isa, |s| unsafe { job.task(s, rows, panels) })
-            });
-        };
-        // SAFETY: the tasks cover every row of every panel.
-        unsafe { written_by(rows * matrix.rows(), write) }
+        self.pool.run(rows.div_ceil(block_rows) * groups, &|task| {
+            let (row, panel) = (task / groups * block_rows, task % groups * TASK_PANELS);
+            let (rows, panels) = (row..rows.min(row + block_rows), panel..panels.min(panel + TASK_PANELS));
+            // SAFETY: each task has its own block of rows or its own group of panels.
+            with_simd!(self.isa, |s| unsafe { job.task(s, rows, panels) })
+        });
     }
 }

@@ -3,38 +3,15 @@
 use std::ops::Range;
 use std::sync::PoisonError;
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use half::{bf16, f16};
+use bytemuck::cast_slice_mut;
 
 use super::PANEL;
-use super::quantize::{Group, Quantize};
-use super::quantized::{GROUP, Q4, Q8};
+use super::format::{Coded, Codes, Format, Layout, Offsets};
+use super::panel::{self, PanelMap, bf16_place, pack_panel};
+use super::quantize::Quantizer;
+use super::rows::{Element, Rows, Source};
 use crate::memory::Region;
-use crate::simd::{Simd, with_simd};
 use crate::{Kernels, OutOfMemory};
-
-/// A checkpoint's number type, little-endian.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Element {
-    Bf16,
-    F16,
-    F32,
-}
-
-impl Element {
-    pub fn size(self) -> usize {
-        if self == Self::F32 { 4 } else { 2 }
-    }
-
-    #[inline(always)]
-    fn read(self, bytes: &[u8], index: usize) -> f32 {
-        match self {
-            Self::Bf16 => f32::from_bits(u32::from(u16::from_le_bytes(bytes.as_chunks().0[index])) << 16),
-            Self::F16 => f16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
-            Self::F32 => f32::from_le_bytes(bytes.as_chunks().0[index]),
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Quantization {
@@ -43,58 +20,79 @@ pub enum Quantization {
     None,
     /// 8.5 bits a weight: a scale for each 32 inputs.
     Q8,
-    /// 5 bits a weight: a scale and an offset for each 32 inputs.
+    /// 4.6 bits a weight: a scale and an offset for each 32 inputs.
     Q4,
 }
 
-/// A row-major `[outputs, inputs]` weight, or a rectangle of one. `bytes` may have any alignment.
+/// Some outputs of a matrix.
 #[derive(Clone, Copy)]
-pub struct Rows<'a> {
-    pub bytes: &'a [u8],
-    pub element: Element,
-    pub rows: usize,
-    pub columns: usize,
-    /// Elements from one row's start to the next.
-    pub stride: usize,
+pub enum Weights<'a> {
+    Floats(Rows<'a>),
+    Coded(&'a dyn Coded),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Format {
-    Bf16,
-    F16,
-    F32,
-    Q8,
-    Q4,
+/// Neighbouring parts of a matrix that can share panels.
+pub enum SectionParts<'a> {
+    Floats(Vec<Rows<'a>>),
+    Coded(Vec<&'a dyn Coded>),
 }
 
-impl Format {
-    fn panel_bytes(self, columns: usize) -> usize {
+impl<'a> SectionParts<'a> {
+    pub fn all(parts: &[Weights<'a>]) -> Vec<Self> {
+        let mut sections = Vec::new();
+        for part in parts {
+            match (sections.last_mut(), *part) {
+                (Some(Self::Floats(held)), Weights::Floats(rows)) => held.push(rows),
+                (Some(Self::Coded(held)), Weights::Coded(coded)) if held[0].layout() == coded.layout() => {
+                    held.push(coded)
+                }
+                (_, Weights::Floats(rows)) => sections.push(Self::Floats(vec![rows])),
+                (_, Weights::Coded(coded)) => sections.push(Self::Coded(vec![coded])),
+            }
+        }
+        sections
+    }
+
+    /// Their outputs together, and their inputs.
+    pub fn size(&self) -> (usize, usize) {
         match self {
-            Self::Bf16 | Self::F16 => 2 * PANEL * columns,
-            Self::F32 => 4 * PANEL * columns,
-            Self::Q8 => size_of::<Q8>() * columns.div_ceil(GROUP),
-            Self::Q4 => size_of::<Q4>() * columns.div_ceil(GROUP),
+            Self::Floats(parts) => (parts.iter().map(|part| part.rows).sum(), parts[0].columns),
+            Self::Coded(parts) => (parts.iter().map(|part| part.rows()).sum(), parts[0].layout().columns),
         }
     }
 }
 
-/// Where an output's `bf16` lies among the 16 of one input.
-const fn bf16_place(output: usize) -> usize {
-    2 * (output % (PANEL / 2)) + output / (PANEL / 2)
+pub(super) enum Kind {
+    Floats(Element),
+    Coded(Layout, PanelMap),
+}
+
+/// The panels of one [`SectionParts`].
+pub(super) struct Section {
+    region: Region,
+    pub kind: Kind,
+    /// Its outputs among the matrix's.
+    pub rows: Range<usize>,
+    pub panel_bytes: usize,
+}
+
+impl Section {
+    #[inline(always)]
+    pub fn panels(&self, panels: Range<usize>) -> &[u8] {
+        &self.region.bytes()[panels.start * self.panel_bytes..panels.end * self.panel_bytes]
+    }
 }
 
 /// A weight as `Kernels::linear` reads it.
 pub struct PackedMatrix {
-    region: Region,
-    pub(super) format: Format,
-    rows: usize,
+    pub(super) sections: Vec<Section>,
     columns: usize,
 }
 
 impl PackedMatrix {
     /// The number of outputs.
     pub fn rows(&self) -> usize {
-        self.rows
+        self.sections.last().map_or(0, |section| section.rows.end)
     }
 
     /// The number of inputs.
@@ -104,37 +102,24 @@ impl PackedMatrix {
 
     /// The bytes that it occupies.
     pub fn size(&self) -> usize {
-        self.region.bytes().len()
-    }
-
-    #[inline(always)]
-    pub(super) fn panel_bytes(&self) -> usize {
-        self.format.panel_bytes(self.columns)
-    }
-
-    #[inline(always)]
-    pub(super) fn panels(&self, panels: Range<usize>) -> &[u8] {
-        &self.region.bytes()[panels.start * self.panel_bytes()..panels.end * self.panel_bytes()]
+        self.sections.iter().map(|section| section.region.bytes().len()).sum()
     }
 
     /// One row as `f32`, so that tied embeddings need no second copy.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
-        assert!(row < self.rows && out.len() == self.columns);
-        let (panel, output) = (self.panels(row / PANEL..row / PANEL + 1), row % PANEL);
-        for (input, out) in out.iter_mut().enumerate() {
-            *out = match self.format {
-                Format::Bf16 => cast_slice::<_, bf16>(panel)[input * PANEL + bf16_place(output)].to_f32(),
-                Format::F16 => cast_slice::<_, f16>(panel)[input * PANEL + output].to_f32(),
-                Format::F32 => cast_slice::<_, f32>(panel)[input * PANEL + output],
-                Format::Q8 => cast_slice::<_, Q8>(panel)[input / GROUP].weight(output, input % GROUP),
-                Format::Q4 => cast_slice::<_, Q4>(panel)[input / GROUP].weight(output, input % GROUP),
-            };
+        assert!(row < self.rows() && out.len() == self.columns);
+        let section = &self.sections[self.sections.partition_point(|section| section.rows.end <= row)];
+        let row = row - section.rows.start;
+        let (panel, output) = (section.panels(row / PANEL..row / PANEL + 1), row % PANEL);
+        match &section.kind {
+            Kind::Coded(layout, map) => layout.dequantize(&panel::read_row(layout, map, panel, output), out),
+            &Kind::Floats(element) => {
+                let place = if element == Element::Bf16 { bf16_place(output) } else { output };
+                (0..).zip(out).for_each(|(input, out)| *out = element.read(panel, input * PANEL + place));
+            }
         }
     }
 }
-
-/// One output's weights in the checkpoint.
-type Source<'a> = (&'a [u8], Element);
 
 /// Transposes 16-bit rows into a panel. `place` gives each output's place among the 16 of an input.
 fn copy_halves(sources: &[Source], panel: &mut [u8], place: impl Fn(usize) -> usize) {
@@ -158,53 +143,68 @@ fn copy_floats(sources: &[Source], panel: &mut [u8]) {
     }
 }
 
-#[inline(always)]
-fn quantize<S: Simd, B: Quantize>(s: S, sources: &[Source], columns: usize, panel: &mut [u8]) {
-    for (index, block) in cast_slice_mut::<_, B>(panel).iter_mut().enumerate() {
-        let mut group: Group = [[0.0; PANEL]; GROUP];
-        for (output, (bytes, element)) in sources.iter().enumerate() {
-            for (input, line) in (index * GROUP..columns).zip(&mut group) {
-                line[output] = element.read(bytes, input);
-            }
-        }
-        *block = B::quantize(s, &group);
-    }
-}
-
 impl Kernels {
     /// Packs `parts`, one below the other, as one matrix. Parts of different types become `f32`.
     pub fn pack(&self, parts: &[Rows], quantization: Quantization) -> Result<PackedMatrix, OutOfMemory> {
-        let columns = parts.first().map_or(0, |part| part.columns);
-        assert!(columns > 0 && parts.iter().all(|part| part.columns == columns), "the parts differ in width");
-        let all = |element| parts.iter().all(|part| part.element == element);
         let format = match quantization {
-            Quantization::Q8 => Format::Q8,
-            Quantization::Q4 => Format::Q4,
-            Quantization::None if all(Element::Bf16) => Format::Bf16,
-            Quantization::None if all(Element::F16) => Format::F16,
-            Quantization::None => Format::F32,
-        };
-        let sources: Vec<Source> = (parts.iter())
-            .flat_map(|&Rows { bytes, element, rows, stride, .. }| {
-                (0..rows).map(move |row| {
-                    (&bytes[row * stride * element.size()..][..columns * element.size()], element)
-                })
-            })
-            .collect();
-
-        let panel_bytes = format.panel_bytes(columns);
-        let size = sources.len().div_ceil(PANEL) * panel_bytes;
-        let mut region = self.arena.lock().unwrap_or_else(PoisonError::into_inner).take(size)?;
-        self.pool.for_chunks(&mut region.bytes_mut()[..size], panel_bytes, |index, panel| {
-            let sources = &sources[index * PANEL..sources.len().min((index + 1) * PANEL)];
-            match format {
-                Format::Bf16 => copy_halves(sources, panel, bf16_place),
-                Format::F16 => copy_halves(sources, panel, |output| output),
-                Format::F32 => copy_floats(sources, panel),
-                Format::Q8 => with_simd!(self.isa, |s| quantize::<_, Q8>(s, sources, columns, panel)),
-                Format::Q4 => with_simd!(self.isa, |s| quantize::<_, Q4>(s, sources, columns, panel)),
+            Quantization::None => {
+                return self.pack_weights(&Vec::from_iter(parts.iter().copied().map(Weights::Floats)));
             }
-        });
-        Ok(PackedMatrix { region, format, rows: sources.len(), columns })
+            Quantization::Q8 => Format::Q8,
+            Quantization::Q4 => Format::searched(Codes::Int4, Offsets::Stored),
+        };
+        let parts = Vec::from_iter(parts.iter().map(|part| Quantizer::new(*part, format)));
+        self.pack_weights(&Vec::from_iter(parts.iter().map(|part| Weights::Coded(part))))
+    }
+
+    /// Likewise, for parts that may be quantized, each in its own way.
+    pub fn pack_weights(&self, parts: &[Weights]) -> Result<PackedMatrix, OutOfMemory> {
+        let width = |part: &Weights| match part {
+            Weights::Floats(rows) => rows.columns,
+            Weights::Coded(coded) => coded.layout().columns,
+        };
+        let mut matrix = PackedMatrix { sections: Vec::new(), columns: parts.first().map_or(0, width) };
+        let columns = matrix.columns;
+        assert!(columns > 0 && parts.iter().all(|part| width(part) == columns), "the parts differ in width");
+        for parts in SectionParts::all(parts) {
+            let rows = matrix.rows()..matrix.rows() + parts.size().0;
+            matrix.sections.push(match parts {
+                SectionParts::Floats(parts) => self.pack_floats(&parts, rows)?,
+                SectionParts::Coded(parts) => {
+                    let (layout, map) = (parts[0].layout(), PanelMap::of(parts[0].layout()));
+                    let write = |index, panel: &mut [u8]| pack_panel(&parts, &map, index, panel);
+                    self.section(Kind::Coded(layout.clone(), map.clone()), rows, map.bytes, write)?
+                }
+            });
+        }
+        Ok(matrix)
+    }
+
+    fn pack_floats(&self, parts: &[Rows], rows: Range<usize>) -> Result<Section, OutOfMemory> {
+        let alike = parts.iter().all(|part| part.element == parts[0].element);
+        let element = if alike { parts[0].element } else { Element::F32 };
+        let sources = Vec::from_iter(parts.iter().flat_map(|part| (0..part.rows).map(|row| part.row(row))));
+        let panel_bytes = element.size() * PANEL * parts[0].columns;
+        self.section(Kind::Floats(element), rows, panel_bytes, |index, panel| {
+            let sources = &sources[index * PANEL..sources.len().min((index + 1) * PANEL)];
+            match element {
+                Element::Bf16 => copy_halves(sources, panel, bf16_place),
+                Element::F16 => copy_halves(sources, panel, |output| output),
+                Element::F32 => copy_floats(sources, panel),
+            }
+        })
+    }
+
+    fn section(
+        &self,
+        kind: Kind,
+        rows: Range<usize>,
+        panel_bytes: usize,
+        write: impl Fn(usize, &mut [u8]) + Sync,
+    ) -> Result<Section, OutOfMemory> {
+        let size = rows.len().div_ceil(PANEL) * panel_bytes;
+        let mut region = self.arena.lock().unwrap_or_else(PoisonError::into_inner).take(size)?;
+        self.pool.for_chunks(&mut region.bytes_mut()[..size], panel_bytes, write);
+        Ok(Section { region, kind, rows, panel_bytes })
     }
 }

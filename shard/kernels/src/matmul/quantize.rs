@@ -1,124 +1,219 @@
-//! Turns floating-point weights into quantized blocks, and single weights back.
+//! Quantizes floating-point weights, searching for each group's scale.
 
-use bytemuck::Zeroable;
+use half::{bf16, f16};
 
-use super::dense::F16;
-use super::quantized::{GROUP, Q4, Q8};
-use crate::simd::{LANES, Simd, math};
+use super::format::{Coded, CodedRow, Codes, Format, Layout, Offsets};
+use super::{Element, Rows};
+use crate::simd::{Isa, LANES, Simd, math, with_simd};
 
-/// One group of a panel's weights: by input, then output.
-pub(super) type Group = [[f32; LANES]; GROUP];
+const LARGEST_STEP: f32 = 127.0;
+/// How many levels the search lets a group's extremes lie past the ends of the grid, or short of them.
+const OVERHANGS: [f32; 9] = [0.0, -0.2, 0.2, -0.4, 0.4, -0.6, 0.6, -0.8, 0.9];
+/// The same for the lowest and the highest weight, where groups have offsets.
+const OVERHANG_PAIRS: [(f32, f32); 9] = [
+    (0.0, 0.0),
+    (0.0, 0.35),
+    (0.35, 0.0),
+    (0.35, 0.35),
+    (0.0, -0.3),
+    (-0.3, 0.0),
+    (-0.3, 0.35),
+    (0.35, -0.3),
+    (-0.3, -0.3),
+];
 
-/// Each round refits the scale and offset to the levels that the last one chose.
-const Q4_ROUNDS: usize = 3;
+impl Format {
+    /// 8.5 bits a weight.
+    pub const Q8: Self = Self {
+        codes: Codes::Int8,
+        offsets: Offsets::Symmetric,
+        group: 32,
+        scales: Element::F16,
+        stepped: false,
+    };
 
-pub(super) trait Quantize: bytemuck::Pod {
-    fn quantize<S: Simd>(s: S, weights: &Group) -> Self;
-    fn weight(&self, output: usize, input: usize) -> f32;
+    /// A format for [`Quantizer`] to search in. Steps cost a quarter of a bit a weight, and offsets as much again.
+    pub const fn searched(codes: Codes, offsets: Offsets) -> Self {
+        Self { codes, offsets, group: 32, scales: Element::Bf16, stepped: true }
+    }
 }
 
-fn f16_at(line: &F16, output: usize) -> f32 {
-    half::f16::from_bits(line[output]).to_f32()
+/// Floating-point weights that are quantized as they are read.
+pub struct Quantizer<'a> {
+    weights: Rows<'a>,
+    layout: Layout,
+    isa: Isa,
 }
 
-/// Maps the integer levels from `lowest` to `highest` to weights: `level * scale + offset`.
+impl<'a> Quantizer<'a> {
+    /// `format` is [`Format::Q8`], or a [`Format::searched`] of 4 to 6 bits with no zero points.
+    pub fn new(weights: Rows<'a>, format: Format) -> Self {
+        // A vector holds one weight of each group in a span.
+        let layout = Layout::regular(format, weights.columns, if format.stepped { LANES } else { 1 });
+        Self { weights, layout, isa: Isa::detect() }
+    }
+}
+
+impl Coded for Quantizer<'_> {
+    fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    fn rows(&self) -> usize {
+        self.weights.rows
+    }
+
+    fn read(&self, first: usize, rows: &mut [CodedRow]) {
+        let (format, group) = (self.layout.format, self.layout.format.group);
+        let mut values = vec![0.0; self.layout.depth().next_multiple_of(LANES * group)];
+        for (index, row) in (first..).zip(rows) {
+            self.weights.read_row(index, &mut values);
+            with_simd!(self.isa, |s| match format.stepped {
+                true => search_row(s, format, &values, row),
+                false => round_row(s, &values, row),
+            });
+        }
+    }
+}
+
+/// With 8 bits, a search would gain nothing that shows.
+#[inline(always)]
+fn round_row<S: Simd>(s: S, values: &[f32], row: &mut CodedRow) {
+    let groups = bytemuck::cast_slice::<_, [[f32; LANES]; 2]>(values).iter().zip(&mut row.scales);
+    for ((vectors, [scale, _]), codes) in groups.zip(row.codes.as_chunks_mut::<{ 2 * LANES }>().0) {
+        let largest = s.max(math::abs(s, s.load(&vectors[0])), math::abs(s, s.load(&vectors[1])));
+        *scale = f16::from_f32(math::max_lane(s, largest) / 127.0).to_f32();
+        for (codes, vector) in codes.as_chunks_mut::<LANES>().0.iter_mut().zip(vectors) {
+            let level = s.div(s.load(vector), s.splat(scale.max(f32::MIN_POSITIVE)));
+            let level = s.round(s.min(s.max(level, s.splat(-127.0)), s.splat(127.0)));
+            *codes = s.unload_ints(level).map(|level| level as u8);
+        }
+    }
+}
+
+#[inline(always)]
+fn search_row<S: Simd>(s: S, format: Format, values: &[f32], row: &mut CodedRow) {
+    let (group, symmetric) = (format.group, format.offsets == Offsets::Symmetric);
+    let lowest = if symmetric { -f32::from(format.codes.centre()) } else { 0.0 };
+    let highest = lowest + ((1 << format.codes.bits()) - 1) as f32;
+    let spans = values.chunks(LANES * group).zip(row.codes.chunks_mut(LANES * group));
+    for ((values, codes), (steps, numbers)) in spans.zip(row.steps.chunks_mut(LANES).zip(&mut row.scales)) {
+        let mut weights = [[0.0; LANES]; 32];
+        for (lane, values) in values.chunks_exact(group).enumerate().take(LANES) {
+            weights.iter_mut().zip(values).for_each(|(weights, value)| weights[lane] = *value);
+        }
+        let span = Span { s, weights: &weights[..group], lowest, highest, symmetric };
+        let best = span.search();
+        let (scale, scale_steps) = in_steps(s, best.scale);
+        // The middle of the grid stays where it was.
+        let rounded = s.mul(scale_steps, s.splat(scale));
+        let shift = s.mul(s.sub(best.scale, rounded), s.splat(if symmetric { 0.0 } else { highest / 2.0 }));
+        let (offset, offset_steps) = in_steps(s, s.add(best.offset, shift));
+        let grid = Grid { scale: rounded, offset: s.mul(offset_steps, s.splat(offset)) };
+
+        *numbers = [scale, offset];
+        for (steps, found) in
+            steps.iter_mut().zip(s.unload(scale_steps).into_iter().zip(s.unload(offset_steps)))
+        {
+            *steps = [found.0 as i8, found.1 as i8];
+        }
+        let inverse = span.inverse(grid);
+        for (input, weights) in span.weights.iter().enumerate() {
+            let levels = s.unload_ints(s.round(s.sub(span.level(inverse, weights), s.splat(lowest))));
+            codes.chunks_exact_mut(group).zip(levels).for_each(|(codes, level)| codes[input] = level as u8);
+        }
+    }
+}
+
+/// A unit that `bf16` holds, and the whole number of it that is nearest to each value.
+#[inline(always)]
+fn in_steps<S: Simd>(s: S, values: S::Floats) -> (f32, S::Floats) {
+    let unit = bf16::from_f32(math::max_lane(s, math::abs(s, values)) / LARGEST_STEP).to_f32();
+    let steps = s.div(values, s.splat(unit.max(f32::MIN_POSITIVE)));
+    (unit, s.to_floats(s.round(s.min(s.max(steps, s.splat(-LARGEST_STEP)), s.splat(LARGEST_STEP)))))
+}
+
+/// For each group, `weight = level * scale + offset`.
 #[derive(Clone, Copy)]
 struct Grid<S: Simd> {
     scale: S::Floats,
     offset: S::Floats,
+}
+
+/// The groups of a span, one in each lane, and the levels that they may take.
+struct Span<'a, S> {
+    s: S,
+    weights: &'a [[f32; LANES]],
     lowest: f32,
     highest: f32,
+    symmetric: bool,
 }
 
-impl<S: Simd> Grid<S> {
+impl<S: Simd> Span<'_, S> {
+    /// Tries several grids, refits each, and keeps the one with the least squared error.
     #[inline(always)]
-    fn nearest(&self, s: S, weights: &[f32; LANES]) -> S::Ints {
-        let level = s.div(s.sub(s.load(weights), self.offset), s.max(self.scale, s.splat(f32::MIN_POSITIVE)));
-        s.round(s.min(s.max(level, s.splat(self.lowest)), s.splat(self.highest)))
+    fn search(&self) -> Grid<S> {
+        let (s, zero) = (self.s, self.s.splat(0.0));
+        let (mut least, mut most, mut total) = (s.load(&self.weights[0]), s.load(&self.weights[0]), zero);
+        for weights in self.weights {
+            let value = s.load(weights);
+            (least, most, total) = (s.min(least, value), s.max(most, value), s.add(total, value));
+        }
+        // A symmetric grid reaches one level further below zero, so the largest weight goes there.
+        let extreme = s.if_less(s.sub(zero, least), most, most, least);
+        let (mut best, mut best_fit) = (Grid::<S> { scale: zero, offset: zero }, s.splat(-1.0));
+        for trial in 0..=OVERHANGS.len() {
+            let grid = match (OVERHANGS.get(trial), OVERHANG_PAIRS.get(trial)) {
+                (Some(past), _) if self.symmetric => {
+                    Grid { scale: s.div(extreme, s.splat(self.lowest - past)), offset: zero }
+                }
+                (_, Some((below, above))) => {
+                    let scale = s.div(s.sub(most, least), s.splat(self.highest + below + above));
+                    Grid { scale, offset: s.mul_add(scale, s.splat(*below), least) }
+                }
+                _ => best,
+            };
+            let (grid, fit) = self.refit(grid, total);
+            best.scale = s.if_less(best_fit, fit, grid.scale, best.scale);
+            best.offset = s.if_less(best_fit, fit, grid.offset, best.offset);
+            best_fit = s.max(fit, best_fit);
+        }
+        best
     }
 
-    /// Least squares, keeping each weight at its present level.
+    /// The grid that maps weights to levels.
     #[inline(always)]
-    fn refit(&mut self, s: S, weights: &Group) {
-        let [mut levels, mut squares, mut values, mut products] = [s.splat(0.0); 4];
-        for weights in weights {
-            let (level, value) = (s.to_floats(self.nearest(s, weights)), s.load(weights));
+    fn inverse(&self, Grid { scale, offset }: Grid<S>) -> Grid<S> {
+        let (s, zero) = (self.s, self.s.splat(0.0));
+        let scale =
+            s.if_less(s.splat(f32::MIN_POSITIVE), math::abs(s, scale), s.div(s.splat(1.0), scale), zero);
+        Grid { scale, offset: s.sub(zero, s.mul(offset, scale)) }
+    }
+
+    #[inline(always)]
+    fn level(&self, inverse: Grid<S>, weights: &[f32; LANES]) -> S::Floats {
+        let s = self.s;
+        let level = s.mul_add(s.load(weights), inverse.scale, inverse.offset);
+        s.to_floats(s.round(s.min(s.max(level, s.splat(self.lowest)), s.splat(self.highest))))
+    }
+
+    /// Least squares, keeping each weight at its level in `grid`. Also gives how much of the weights' sum of
+    /// squares the result explains, apart from their mean's share.
+    #[inline(always)]
+    fn refit(&self, grid: Grid<S>, total: S::Floats) -> (Grid<S>, S::Floats) {
+        let (s, inverse) = (self.s, self.inverse(grid));
+        let [mut levels, mut squares, mut products] = [s.splat(0.0); 3];
+        for weights in self.weights {
+            let level = self.level(inverse, weights);
             (levels, squares) = (s.add(levels, level), s.mul_add(level, level, squares));
-            (values, products) = (s.add(values, value), s.mul_add(level, value, products));
+            products = s.mul_add(level, s.load(weights), products);
         }
-        let count = s.splat(GROUP as f32);
-        let spread = s.sub(s.mul(count, squares), s.mul(levels, levels));
-        let slope = s.div(s.sub(s.mul(count, products), s.mul(levels, values)), spread);
-        self.scale = s.if_less(s.splat(0.5), spread, slope, self.scale);
-        self.offset = s.div(s.sub(values, s.mul(self.scale, levels)), count);
-    }
-
-    /// Rounds the scale and offset to what a block can store, so that levels are chosen against that.
-    #[inline(always)]
-    fn store(&mut self, s: S) -> [F16; 2] {
-        let stored = [s.narrow_f16(self.scale), s.narrow_f16(self.offset)];
-        (self.scale, self.offset) = (s.widen_f16(&stored[0]), s.widen_f16(&stored[1]));
-        stored
-    }
-}
-
-impl Quantize for Q8 {
-    #[inline(always)]
-    fn quantize<S: Simd>(s: S, weights: &Group) -> Self {
-        let mut block = Self::zeroed();
-        let mut largest = s.splat(0.0);
-        for weights in weights {
-            largest = s.max(largest, math::abs(s, s.load(weights)));
-        }
-        let scale = s.div(largest, s.splat(127.0));
-        let mut grid = Grid::<S> { scale, offset: s.splat(0.0), lowest: -127.0, highest: 127.0 };
-        [block.scales, _] = grid.store(s);
-        for (input, weights) in weights.iter().enumerate() {
-            for (output, level) in s.unload_ints(grid.nearest(s, weights)).into_iter().enumerate() {
-                block.values[input / 2][2 * output + input % 2] = level as i8;
-            }
-        }
-        block
-    }
-
-    fn weight(&self, output: usize, input: usize) -> f32 {
-        f32::from(self.values[input / 2][2 * output + input % 2]) * f16_at(&self.scales, output)
-    }
-}
-
-/// Which word of its four inputs holds a weight, and from which bit.
-#[inline(always)]
-fn nibble_place(output: usize, input: usize) -> (usize, usize) {
-    const HALF: usize = LANES / 2;
-    (2 * (output % HALF) + input % 2, 8 * (input / 2 % 2) + 4 * (output / HALF))
-}
-
-impl Quantize for Q4 {
-    #[inline(always)]
-    fn quantize<S: Simd>(s: S, weights: &Group) -> Self {
-        let mut block = Self::zeroed();
-        let (mut least, mut most) = (s.load(&weights[0]), s.load(&weights[0]));
-        for weights in weights {
-            (least, most) = (s.min(least, s.load(weights)), s.max(most, s.load(weights)));
-        }
-        let scale = s.div(s.sub(most, least), s.splat(15.0));
-        let mut grid = Grid::<S> { scale, offset: least, lowest: 0.0, highest: 15.0 };
-        for _ in 0..Q4_ROUNDS {
-            grid.refit(s, weights);
-        }
-        [block.scales, block.offsets] = grid.store(s);
-        for (input, weights) in weights.iter().enumerate() {
-            for (output, level) in s.unload_ints(grid.nearest(s, weights)).into_iter().enumerate() {
-                let (word, shift) = nibble_place(output, input);
-                block.values[input / 4][word] |= (level as u16) << shift;
-            }
-        }
-        block
-    }
-
-    fn weight(&self, output: usize, input: usize) -> f32 {
-        let (word, shift) = nibble_place(output, input);
-        let level = self.values[input / 4][word] >> shift & 15;
-        f32::from(level) * f16_at(&self.scales, output) + f16_at(&self.offsets, output)
+        let share = s.splat(if self.symmetric { 0.0 } else { (self.weights.len() as f32).recip() });
+        let mean_level = s.mul(levels, share);
+        let spread = s.sub(squares, s.mul(mean_level, levels));
+        let covariance = s.sub(products, s.mul(mean_level, total));
+        let scale = s.if_less(s.splat(0.25), spread, s.div(covariance, spread), s.splat(0.0));
+        let offset = s.sub(s.mul(total, share), s.mul(scale, mean_level));
+        (Grid { scale, offset }, s.mul(scale, covariance))
     }
 }

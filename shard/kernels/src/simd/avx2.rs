@@ -1,6 +1,6 @@
 //! The vectors on x86-64 with AVX2, FMA and F16C, as two registers each.
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 use bytemuck::{cast, cast_ref};
 
@@ -45,6 +45,23 @@ pub(super) fn totals([a, b, c, d]: [Floats; 4]) -> [f32; 4] {
     let cd = _mm256_hadd_ps(_mm256_add_ps(c[0], c[1]), _mm256_add_ps(d[0], d[1]));
     let [low, high] = cast(_mm256_hadd_ps(ab, cd));
     cast(_mm_add_ps(low, high))
+}
+
+/// The low or the `high` byte of each word, with its sign, exponent and fraction moved to where `f16` has them.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn fp8_as_f16(words: &[u16; LANES], high: bool) -> __m256i {
+    let bytes = if high { cast(*words) } else { _mm256_slli_epi16::<8>(cast(*words)) };
+    _mm256_and_si256(_mm256_srai_epi16::<1>(bytes), _mm256_set1_epi16(0xbf80_u16 as i16))
+}
+
+/// Keeps the compiler from regrouping integer sums, which it does at the cost of registers that a tile needs.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(mut sums: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags)) };
+    sums
 }
 
 impl Simd for Avx2 {
@@ -92,6 +109,11 @@ impl Simd for Avx2 {
             cast(_mm256_slli_epi32::<16>(cast(*words))),
             cast(_mm256_and_si256(cast(*words), _mm256_set1_epi32(!0xffff))),
         ];
+        fn widen_fp8(words: &[u16; LANES], high: bool) -> Floats =
+            halves!(|i| _mm256_cvtph_ps(cast::<_, [__m128i; 2]>(fp8_as_f16(words, high))[i]));
+        fn widen_steps(values: &[i8; LANES]) -> Floats = halves!(|i| {
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(cast::<_, [i64; 2]>(*values)[i])))
+        });
 
         fn add(a: Floats, b: Floats) -> Floats = halves!(|i| _mm256_add_ps(a[i], b[i]));
         fn sub(a: Floats, b: Floats) -> Floats = halves!(|i| _mm256_sub_ps(a[i], b[i]));
@@ -116,12 +138,17 @@ impl Simd for Avx2 {
             halves!(|i| _mm256_cvtepi16_epi32(cast(cast_ref::<_, [[i16; 8]; 2]>(values)[i])));
         fn widen_i8(values: &[i8; 2 * LANES]) -> Ints =
             halves!(|i| _mm256_cvtepi8_epi16(cast(cast_ref::<_, [[i8; 16]; 2]>(values)[i])));
-        fn nibbles<const SHIFT: i32>(words: &[u16; LANES]) -> Ints = {
-            let low = _mm256_srli_epi16::<SHIFT>(cast(*words));
-            let shifted = [low, _mm256_srli_epi16::<4>(low)];
-            halves!(|i| _mm256_and_si256(shifted[i], _mm256_set1_epi16(15)))
-        };
+        fn fields(words: &[u16; LANES], shift: i32, width: i32, mask: i16) -> Ints = halves!(|i| _mm256_and_si256(
+            _mm256_srl_epi16(cast(*words), _mm_cvtsi32_si128(shift + i * width)),
+            _mm256_set1_epi16(mask),
+        ));
+        fn join_nibbles(low: Ints, high: Ints) -> Ints =
+            halves!(|i| _mm256_or_si256(low[i], _mm256_slli_epi16::<4>(high[i])));
+        fn look_up(table: &[i8; 16], indices: Ints) -> Ints =
+            halves!(|i| _mm256_shuffle_epi8(cast([*table; 2]), indices[i]));
+        fn widen_bytes(values: Ints, high: bool) -> Ints =
+            halves!(|i| _mm256_srai_epi16::<8>(if high { values[i] } else { _mm256_slli_epi16::<8>(values[i]) }));
         fn dot_pairs(a: Ints, b: Ints, sums: Ints) -> Ints =
-            halves!(|i| _mm256_add_epi32(sums[i], _mm256_madd_epi16(a[i], b[i])));
+            halves!(|i| in_order(_mm256_add_epi32(sums[i], _mm256_madd_epi16(a[i], b[i]))));
     }
 }

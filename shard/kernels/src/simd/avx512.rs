@@ -91,6 +91,8 @@ impl Simd for Avx512 {
         fn narrow_f16(values: __m512) -> [u16; LANES] = cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values));
         fn widen_bf16(words: &[u32; LANES / 2]) -> __m512 =
             cast(_mm512_shuffle_epi8(_mm512_broadcast_i64x4(cast(*words)), cast(BF16_TO_LANES)));
+        fn widen_fp8(words: &[u16; LANES], high: bool) -> __m512 = _mm512_cvtph_ps(super::avx2::fp8_as_f16(words, high));
+        fn widen_steps(values: &[i8; LANES]) -> __m512 = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*values)));
 
         fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
         fn sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
@@ -110,10 +112,14 @@ impl Simd for Avx512 {
             cast(_mm512_slli_epi32::<23>(_mm512_add_epi32(powers, _mm512_set1_epi32(127))));
         fn widen_i16(values: &[i16; LANES]) -> __m512i = _mm512_cvtepi16_epi32(cast(*values));
         fn widen_i8(values: &[i8; 2 * LANES]) -> __m512i = _mm512_cvtepi8_epi16(cast(*values));
-        fn nibbles<const SHIFT: i32>(words: &[u16; LANES]) -> __m512i = {
-            let shifts = cast([[SHIFT as u16; LANES], [SHIFT as u16 + 4; LANES]]);
-            _mm512_and_si512(_mm512_srlv_epi16(_mm512_broadcast_i64x4(cast(*words)), shifts), _mm512_set1_epi16(15))
+        fn fields(words: &[u16; LANES], shift: i32, width: i32, mask: i16) -> __m512i = {
+            let shifts = cast([[shift as u16; LANES], [(shift + width) as u16; LANES]]);
+            _mm512_and_si512(_mm512_srlv_epi16(_mm512_broadcast_i64x4(cast(*words)), shifts), _mm512_set1_epi16(mask))
         };
+        fn join_nibbles(low: __m512i, high: __m512i) -> __m512i = _mm512_or_si512(low, _mm512_slli_epi16::<4>(high));
+        fn look_up(table: &[i8; 16], indices: __m512i) -> __m512i = _mm512_shuffle_epi8(cast([*table; 4]), indices);
+        fn widen_bytes(values: __m512i, high: bool) -> __m512i =
+            _mm512_srai_epi16::<8>(if high { values } else { _mm512_slli_epi16::<8>(values) });
         fn dot_pairs(a: __m512i, b: __m512i, sums: __m512i) -> __m512i = dot_pairs(a, b, sums);
     }
 }

@@ -11,6 +11,14 @@ mod portable;
 
 pub(crate) const LANES: usize = 16;
 
+/// What makes up for the exponent's bias in [`fp8_as_f16`].
+pub(crate) const FP8_GAIN: f32 = 256.0;
+
+#[inline(always)]
+pub(crate) fn fp8_as_f16(code: u8) -> u16 {
+    u16::from(code & 0x80) << 8 | u16::from(code & 0x7f) << 7
+}
+
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug)]
 pub enum Isa {
@@ -56,9 +64,9 @@ impl Isa {
 /// Defines methods of [`Simd`] whose bodies are intrinsics that take no pointer to read or write through.
 #[cfg(target_arch = "x86_64")]
 macro_rules! intrinsics {
-    ($(fn $name:ident$(<const $constant:ident: i32>)?($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
         #[inline(always)]
-        fn $name$(<const $constant: i32>)?(self, $($argument: $type),*) -> $result {
+        fn $name(self, $($argument: $type),*) -> $result {
             // SAFETY: `self` exists only if the CPU has the instructions.
             unsafe { $body }
         }
@@ -115,6 +123,9 @@ pub(crate) trait Simd: Copy {
     fn narrow_f16(self, values: Self::Floats) -> [u16; LANES];
     /// The `bf16` in the low halves of the words, and then those in the high halves.
     fn widen_bf16(self, words: &[u32; LANES / 2]) -> Self::Floats;
+    /// The low or the `high` byte of each word as E4M3, divided by 256.
+    fn widen_fp8(self, words: &[u16; LANES], high: bool) -> Self::Floats;
+    fn widen_steps(self, values: &[i8; LANES]) -> Self::Floats;
 
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -149,8 +160,14 @@ pub(crate) trait Simd: Copy {
     fn widen_i16(self, values: &[i16; LANES]) -> Self::Ints;
     /// 32 `i8` as `i16`.
     fn widen_i8(self, values: &[i8; 2 * LANES]) -> Self::Ints;
-    /// As `i16`, the four bits from `SHIFT` of each word, and then the next four of each.
-    fn nibbles<const SHIFT: i32>(self, words: &[u16; LANES]) -> Self::Ints;
+    /// As `i16`, the `mask` of each word from bit `shift`, and then of each from `width` bits higher.
+    fn fields(self, words: &[u16; LANES], shift: i32, width: i32, mask: i16) -> Self::Ints;
+    /// `low + 16 * high`, for bytes below 16.
+    fn join_nibbles(self, low: Self::Ints, high: Self::Ints) -> Self::Ints;
+    /// The entries that bytes below 16 choose.
+    fn look_up(self, table: &[i8; 16], indices: Self::Ints) -> Self::Ints;
+    /// The low or the `high` byte of each `i16`, with its sign.
+    fn widen_bytes(self, values: Self::Ints, high: bool) -> Self::Ints;
     /// Adds to each lane of `sums` the two products of that lane's `i16`.
     fn dot_pairs(self, a: Self::Ints, b: Self::Ints, sums: Self::Ints) -> Self::Ints;
 }

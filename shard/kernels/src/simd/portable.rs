@@ -5,7 +5,7 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::f16;
 
-use super::{LANES, Simd};
+use super::{LANES, Simd, fp8_as_f16};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
@@ -88,11 +88,22 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn nibbles<const SHIFT: i32>(self, words: &[u16; LANES]) -> Ints {
+    fn fields(self, words: &[u16; LANES], shift: i32, width: i32, mask: i16) -> Ints {
+        let mask = mask as u16;
         cast::<[[u16; LANES]; 2], _>([
-            from_fn(|i| words[i] >> SHIFT & 15),
-            from_fn(|i| words[i] >> (SHIFT + 4) & 15),
+            from_fn(|i| words[i] >> shift & mask),
+            from_fn(|i| words[i] >> (shift + width) & mask),
         ])
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[i8; 16], indices: Ints) -> Ints {
+        cast(cast::<_, [u8; 4 * LANES]>(indices).map(|index| table[usize::from(index & 15)]))
+    }
+
+    #[inline(always)]
+    fn widen_bytes(self, values: Ints, high: bool) -> Ints {
+        cast(cast::<_, [i16; 2 * LANES]>(values).map(|word| if high { word } else { word << 8 } >> 8))
     }
 
     #[inline(always)]
@@ -107,6 +118,10 @@ impl Simd for Portable {
         fn unload(values: Floats) -> Floats = values[i];
         fn unload_ints(values: Ints) -> Ints = values[i];
         fn widen_f16(bits: &[u16; LANES]) -> Floats = widen_f16(bits[i]);
+        fn widen_fp8(words: &[u16; LANES], high: bool) -> Floats =
+            widen_f16(fp8_as_f16(words[i].to_le_bytes()[usize::from(high)]));
+        fn widen_steps(values: &[i8; LANES]) -> Floats = values[i].into();
+        fn join_nibbles(low: Ints, high: Ints) -> Ints = low[i] | high[i] << 4;
         fn widen_i16(values: &[i16; LANES]) -> Ints = values[i].into();
         fn narrow_f16(values: Floats) -> [u16; LANES] = f16::from_f32(values[i]).to_bits();
 

@@ -2,8 +2,11 @@
 
 use half::{bf16, f16};
 use proptest::prelude::*;
-use rand::{SeedableRng, rngs::StdRng};
-use tengen_kernels::{Element, PackedMatrix, Quantization, Rows};
+use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
+use tengen_kernels::{
+    Coded, CodedRow, Codes, Element, Format, Layout, Offsets, PADDING, PackedMatrix, Quantization, Rows,
+    Weights,
+};
 
 use super::*;
 
@@ -23,6 +26,72 @@ fn unpacked(matrix: &PackedMatrix) -> Vec<f32> {
     let mut weights = vec![0.0; matrix.rows() * matrix.columns()];
     weights.chunks_mut(matrix.columns()).enumerate().for_each(|(row, out)| matrix.read_row(row, out));
     weights
+}
+
+fn triple_loop(x: &[f32], weights: &[f32], depth: usize, bias: Option<&[f32]>) -> Vec<f64> {
+    let dot = |x: &[f32], w: &[f32]| x.iter().zip(w).map(|(&x, &w)| f64::from(x) * f64::from(w)).sum::<f64>();
+    let outputs = |x| {
+        weights.chunks(depth).enumerate().map(move |(i, w)| dot(x, w) + bias.map_or(0.0, |b| b[i].into()))
+    };
+    x.chunks(depth).flat_map(outputs).collect()
+}
+
+struct Random(Layout, Vec<CodedRow>);
+
+impl Coded for Random {
+    fn layout(&self) -> &Layout {
+        &self.0
+    }
+
+    fn rows(&self) -> usize {
+        self.1.len()
+    }
+
+    fn read(&self, first: usize, rows: &mut [CodedRow]) {
+        rows.clone_from_slice(&self.1[first..][..rows.len()]);
+    }
+}
+
+/// Weights of up to about 2 in any format, with spans of any lengths, and perhaps with inputs out of order.
+fn coded(rng: &mut StdRng, rows: usize, columns: usize) -> Random {
+    let table = Codes::Table(std::array::from_fn(|_| rng.random_range(-8..8)));
+    let codes =
+        [Codes::Int4, Codes::Int5, Codes::Int6, Codes::Int8, table, Codes::Fp8][rng.random_range(0..6)];
+    let offsets = [Offsets::Symmetric, Offsets::ZeroPoints, Offsets::Stored]
+        [rng.random_range(0..if codes == Codes::Fp8 { 1 } else { 3 })];
+    let format = Format {
+        codes,
+        offsets,
+        group: if matches!(codes, Codes::Int4 | Codes::Int6) && rng.random() { 16 } else { 32 },
+        scales: [Element::Bf16, Element::F16, Element::F32][rng.random_range(0..3)],
+        stepped: codes != Codes::Fp8 && offsets != Offsets::ZeroPoints && rng.random(),
+    };
+    let shuffled = rng.random();
+    let mut layout =
+        Layout { columns, ..Layout::regular(format, columns + if shuffled { 40 } else { 0 }, 1) };
+    let (mut span, chance) = (0, rng.random_range(0.0..1.0));
+    layout
+        .spans
+        .iter_mut()
+        .skip(1)
+        .for_each(|own| (span, *own) = [span + u32::from(rng.random_bool(chance)); 2].into());
+    let mut inputs = Vec::from_iter((0..columns as u32).chain([PADDING; 80]).take(layout.depth()));
+    inputs.shuffle(rng);
+    layout.inputs = shuffled.then_some(inputs);
+
+    // Every type holds these exactly.
+    let (bits, most_step) = (codes.bits(), if format.stepped { 127 } else { 1 });
+    let unit = 1.0 / (8 << bits) as f32 / if format.stepped { 128.0 } else { 1.0 };
+    let mut rows = vec![layout.blank_row(); rows];
+    for CodedRow { codes, steps, scales } in &mut rows {
+        codes.fill_with(|| rng.random::<u8>() >> (8 - bits));
+        steps.fill_with(|| {
+            [(); 2].map(|()| if format.stepped { rng.random_range(-most_step..=most_step) } else { 1 })
+        });
+        let second = if offsets == Offsets::ZeroPoints { 1.0 } else { unit };
+        scales.fill_with(|| [unit, second].map(|unit| unit * rng.random_range(-8..8) as f32));
+    }
+    Random(layout, rows)
 }
 
 proptest! {
@@ -59,13 +128,42 @@ proptest! {
             let matrix = threaded.pack(&parts, quantization).unwrap();
             let held = unpacked(&matrix);
             assert_close(&held, &weights, weight_error);
-            let dot = |x: &[f32], w: &[f32]| x.iter().zip(w).map(|(&x, &w)| f64::from(x) * f64::from(w)).sum::<f64>();
-            let expected: Vec<f64> = (x.chunks(depth))
-                .flat_map(|x| held.chunks(depth).enumerate().map(move |(i, w)| dot(x, w) + bias.map_or(0.0, |b| b[i].into())))
-                .collect();
+            let expected = triple_loop(&x, &held, depth, bias);
             let together = threaded.linear(&x, &matrix, bias);
             assert_close(&together, &expected, input_error * (depth as f64).sqrt().max(2.0));
             let apart: Vec<f32> = x.chunks(depth).flat_map(|x| alone.linear(x, &matrix, bias)).collect();
+            assert_same_bits(&together, &apart);
+            together
+        });
+    }
+
+    #[test]
+    fn quantized_weights_keep_their_values_in_a_matrix_of_several_formats(
+        (rows, depth, seed) in (1..15usize, 1..700usize, any::<u64>()),
+        heights in [1..70usize, 1..20usize],
+    ) {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let parts = heights.map(|height| coded(rng, height, depth));
+        let (bytes, floats) = stored(&random(rng, 3 * depth, 1.0), Element::F16);
+        let mut weights = Vec::new();
+        for Random(layout, rows) in [&parts[0], &parts[0], &parts[1]] {
+            for row in rows {
+                weights.resize(weights.len() + depth, 0.0);
+                layout.dequantize(row, weights.rchunks_mut(depth).next().unwrap());
+            }
+        }
+        weights.extend(floats);
+        let floats = Rows { bytes: &bytes[1..], element: Element::F16, rows: 3, columns: depth, stride: depth };
+        let parts = [Weights::Coded(&parts[0]), Weights::Coded(&parts[0]), Weights::Coded(&parts[1]), Weights::Floats(floats)];
+        let (x, bias) = (random(rng, rows * depth, 1.0), random(rng, weights.len() / depth, 1.0));
+        let expected = triple_loop(&x, &weights, depth, Some(&bias));
+
+        on_each_set(|alone, threaded| {
+            let matrix = threaded.pack_weights(&parts).unwrap();
+            assert_same_bits(&unpacked(&matrix), &weights);
+            let together = threaded.linear(&x, &matrix, Some(&bias));
+            assert_close(&together, &expected, 5e-5 * (depth as f64).sqrt().max(2.0));
+            let apart: Vec<f32> = x.chunks(depth).flat_map(|x| alone.linear(x, &matrix, Some(&bias))).collect();
             assert_same_bits(&together, &apart);
             together
         });

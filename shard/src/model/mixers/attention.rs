@@ -28,7 +28,8 @@ pub fn load(builder: Builder, path: &str, config: AttentionConfig, place: Place)
     let (hidden, heads) = (builder.config.hidden_size, split.heads(config.heads, config.kv_heads));
     let queries = (config.heads * head_dim, values_of(&heads.query, head_dim));
     let keys = (config.kv_heads * head_dim, values_of(&heads.kv, head_dim));
-    let qkv = [("q_proj", queries.clone()), ("k_proj", keys.clone()), ("v_proj", keys)];
+    let projected = (queries.0 * (1 + usize::from(config.gated)), queries.1.clone());
+    let qkv = [("q_proj", projected), ("k_proj", keys.clone()), ("v_proj", keys)];
     let mut parts = Vec::from(builder.parts(path, "qkv_proj", qkv));
 
     let stores = config.shared_with.is_none();
@@ -40,10 +41,10 @@ pub fn load(builder: Builder, path: &str, config: AttentionConfig, place: Place)
         parts.truncate(2);
     }
     // Each head of a gated layer's projection is its query and then its gate.
+    let (layer, outputs) = (&parts[0].layer.clone(), parts[0].outputs);
     let halves = |half: usize| {
         let rows = heads.query.clone().map(move |head| (2 * head + half) * head_dim);
-        let layer = format!("{path}.q_proj");
-        rows.map(move |row| Part { layer: layer.clone(), outputs: 2 * queries.0, rows: row..row + head_dim })
+        rows.map(move |row| Part { layer: layer.clone(), outputs, rows: row..row + head_dim })
     };
     if config.gated {
         parts.splice(..1, halves(0));

@@ -3,16 +3,18 @@
 //! Keys and values are never expanded. Each head's key matrix is applied to its query instead, and its
 //! value matrix to what it reads, so that all heads attend to the cache as to one KV head.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use candle_core::Tensor;
 
 use super::{Loaded, Mixer};
 use crate::config::LatentConfig;
 use crate::layout::Place;
-use crate::model::builder::{Builder, shifted, values_of};
+use crate::model::builder::{Builder, values_of};
 use crate::model::step::{Context, Step};
 use crate::ops::{Attention, ByHead, Linear};
-use crate::weights::Slice;
+use crate::weights::{Loader, Slice};
 
 /// transformers does not give these two norms the config's value.
 const NORM_EPS: f32 = 1e-6;
@@ -40,6 +42,36 @@ fn rotated_first(rows: Slice<'_>, plain: usize, config: LatentConfig) -> Vec<Sli
     parts
 }
 
+/// The key matrix of each of the `own` heads, and the value matrix of each.
+fn expansions(
+    loader: &Loader,
+    path: &str,
+    config: LatentConfig,
+    own: Range<usize>,
+) -> Result<[Vec<Box<dyn Linear>>; 2]> {
+    let LatentConfig { heads, kv_rank, plain_dim, value_dim, .. } = config;
+    let stack = |layer: &str, rows: usize, columns| {
+        loader.checkpoint.matrix(&format!("{path}.{layer}.weight"), heads * rows, columns)
+    };
+    let each = |pack: &dyn Fn(Range<usize>) -> Result<Box<dyn Linear>>, size: usize| {
+        own.clone().map(|head| pack(head * size..(head + 1) * size)).collect::<Result<Vec<_>>>()
+    };
+    // GGUF has the two apart, and the keys' already transposed.
+    if loader.contains(&format!("{path}.k_b_proj.weight")) {
+        let (keys, values) = (stack("k_b_proj", kv_rank, plain_dim)?, stack("v_b_proj", value_dim, kv_rank)?);
+        return Ok([
+            each(&|rows| loader.pack(&[keys.rows(rows)], None), kv_rank)?,
+            each(&|rows| loader.pack(&[values.rows(rows)], None), value_dim)?,
+        ]);
+    }
+    let size = plain_dim + value_dim;
+    let both = stack("kv_b_proj", size, kv_rank)?;
+    Ok([
+        each(&|rows| loader.pack_transposed(both.rows(rows).rows(0..plain_dim), 1, None), size)?,
+        each(&|rows| loader.pack(&[both.rows(rows).rows(plain_dim..size)], None), size)?,
+    ])
+}
+
 pub fn load(builder: Builder, path: &str, config: LatentConfig, place: Place) -> Result<Loaded> {
     let LatentConfig { heads, query_rank, kv_rank, plain_dim, rotated_dim, value_dim, biased, .. } = config;
     let (loader, hidden) = (builder.loader, builder.config.hidden_size);
@@ -65,14 +97,7 @@ pub fn load(builder: Builder, path: &str, config: LatentConfig, place: Place) ->
         loader.picked(&name("kv_a_proj_with_mqa"), (kv_rank + rotated_dim, hidden), biased, |all| {
             rotated_first(all, kv_rank, config)
         })?;
-    let expansion =
-        loader.checkpoint.matrix(&name("kv_b_proj.weight"), heads * (plain_dim + value_dim), kv_rank)?;
-    let rows = |head: usize, first: usize, count: usize| {
-        expansion.rows(shifted(&(first..first + count), head * (plain_dim + value_dim)))
-    };
-    let keys =
-        own.clone().map(|head| loader.unquantized().pack_transposed(rows(head, 0, plain_dim), 1, None));
-    let values = own.clone().map(|head| loader.unquantized().pack(&[rows(head, plain_dim, value_dim)], None));
+    let [keys, values] = expansions(&loader.unquantized(), path, config, own.clone())?;
     let attention = LatentAttention {
         config,
         place,
@@ -80,8 +105,8 @@ pub fn load(builder: Builder, path: &str, config: LatentConfig, place: Place) ->
         queries,
         compression,
         norm: builder.norm(&name("kv_a_layernorm"), kv_rank)?,
-        keys: loader.ops.by_head(keys.collect::<Result<_>>()?)?,
-        values: loader.ops.by_head(values.collect::<Result<_>>()?)?,
+        keys: loader.ops.by_head(keys)?,
+        values: loader.ops.by_head(values)?,
     };
     let output = builder.output(&name("o_proj"), (heads * value_dim, values_of(&own, value_dim)), biased)?;
     Ok((Box::new(attention), output))

@@ -75,10 +75,7 @@ pub fn load(
     let step_bias = by_head("dt_bias")?;
     let (projections, skip, norm) = if rule == Rule::Delta {
         let norm = Norm::Heads(loader.tensor(&share.name("norm.weight"), &[shape.value_dim])?);
-        let grouped = ["in_proj_qkvz.weight", "in_proj_ba.weight"]
-            .iter()
-            .any(|name| loader.contains(&share.name(name)));
-        (if grouped { share.grouped_delta_net()? } else { share.delta_net()? }, step_bias.zeros_like()?, norm)
+        (share.delta_net()?, step_bias.zeros_like()?, norm)
     } else {
         let weight =
             loader.tensor(&share.name("norm.weight"), &[width])?.narrow(0, values.start, values.len())?;
@@ -144,49 +141,51 @@ impl<'a> Share<'a> {
 
     fn delta_net(&self) -> Result<Projections> {
         let (loader, (width, values)) = (self.loader, self.values());
-        let gate = |name| -> Result<Slice> {
-            let all = loader.checkpoint.matrix(&self.name(name), self.shape.value_heads, self.hidden)?;
-            Ok(all.rows(self.heads.query.clone()))
+        let (qkv, output_gate) = match loader.contains(&self.name("in_proj_qkvz.weight")) {
+            true => self.grouped_projections()?,
+            false => (
+                self.rows(loader, "in_proj_qkv", self.shape.channels(), false, &self.channels(Rule::Delta))?,
+                self.rows(loader, "in_proj_z", width, false, &[values])?,
+            ),
         };
-        Ok(Projections {
-            qkv: self.rows(
-                loader,
-                "in_proj_qkv",
-                self.shape.channels(),
-                false,
-                &self.channels(Rule::Delta),
-            )?,
-            gates: loader
-                .unquantized()
-                .pack(&[gate("in_proj_a.weight")?, gate("in_proj_b.weight")?], None)?,
-            output_gate: self.rows(loader, "in_proj_z", width, false, &[values])?,
-        })
+        Ok(Projections { qkv, gates: self.delta_gates()?, output_gate })
     }
 
-    /// Qwen3-Next stores `query | key | values | output gates`, and `rates | steps`, for each key head in turn.
-    fn grouped_delta_net(&self) -> Result<Projections> {
+    /// `size` rows for each of this rank's value heads, from `offset` in each key head's `stride` rows.
+    fn by_value_head(&self, stride: usize, offset: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+        let group = self.shape.value_heads / self.shape.key_heads;
+        self.heads
+            .query
+            .clone()
+            .map(move |head| shifted(&(0..size), head / group * stride + offset + head % group * size))
+    }
+
+    /// Qwen3-Next stores `query | key | values | output gates` for each key head in turn.
+    fn grouped_projections(&self) -> Result<(Box<dyn Linear>, Box<dyn Linear>)> {
         let ScanShape { key_heads, value_heads, key_dim, value_dim } = self.shape;
         let group = value_heads / key_heads;
         let stride = 2 * (key_dim + group * value_dim);
         let keys = |nth: usize| {
             self.heads.kv.clone().map(move |head| shifted(&(0..key_dim), head * stride + nth * key_dim))
         };
-        let by_value_head = |stride: usize, offset: usize, size: usize| {
-            self.heads
-                .query
-                .clone()
-                .map(move |head| shifted(&(0..size), head / group * stride + offset + head % group * size))
+        let values =
+            |nth: usize| self.by_value_head(stride, 2 * key_dim + nth * group * value_dim, value_dim);
+        let rows = |rows: Vec<_>| self.rows(self.loader, "in_proj_qkvz", key_heads * stride, false, &rows);
+        Ok((rows(keys(0).chain(keys(1)).chain(values(0)).collect())?, rows(values(1).collect())?))
+    }
+
+    fn delta_gates(&self) -> Result<Box<dyn Linear>> {
+        let (loader, heads) = (self.loader.unquantized(), self.shape.value_heads);
+        // Qwen3-Next stores `rates | steps` for each key head in turn.
+        if loader.contains(&self.name("in_proj_ba.weight")) {
+            let group = heads / self.shape.key_heads;
+            let rows = [group, 0].into_iter().flat_map(|offset| self.by_value_head(2 * group, offset, 1));
+            return self.rows(&loader, "in_proj_ba", 2 * heads, false, &Vec::from_iter(rows));
+        }
+        let gate = |name| -> Result<Slice> {
+            Ok(loader.checkpoint.matrix(&self.name(name), heads, self.hidden)?.rows(self.heads.query.clone()))
         };
-        let values = |nth: usize| by_value_head(stride, 2 * key_dim + nth * group * value_dim, value_dim);
-        let qkv = Vec::from_iter(keys(0).chain(keys(1)).chain(values(0)));
-        let gates =
-            Vec::from_iter([group, 0].into_iter().flat_map(|offset| by_value_head(2 * group, offset, 1)));
-        let (loader, outputs) = (self.loader, key_heads * stride);
-        Ok(Projections {
-            qkv: self.rows(loader, "in_proj_qkvz", outputs, false, &qkv)?,
-            gates: self.rows(&loader.unquantized(), "in_proj_ba", 2 * value_heads, false, &gates)?,
-            output_gate: self.rows(loader, "in_proj_qkvz", outputs, false, &Vec::from_iter(values(1)))?,
-        })
+        loader.pack(&[gate("in_proj_a.weight")?, gate("in_proj_b.weight")?], None)
     }
 
     /// Mamba stores `output gates | channels | steps`.

@@ -2,12 +2,13 @@
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
-use tengen_kernels::Element;
+use tengen_kernels::{Coded, CodedRow, Codes, Element, Format, Layout, Offsets, PADDING};
 use tengen_proto::{BLOCK_TOKENS, BlockId};
 
+use crate::elements;
 use crate::ops::{
     Activation, AddNorm, Attention, Clamp, Convolution, Gate, KvKind, KvShape, Linear, Mlp, NormPart, Ops,
-    Position, Quantization, Rotary, Router, Routing, Rows, Rule, Scan, Sequence, Span, StateShape,
+    Position, Rotary, Router, Routing, Rule, Scan, Sequence, Span, StateShape, Weights,
 };
 
 /// The sizes of a model that decide which kernels it launches.
@@ -16,6 +17,7 @@ pub struct Shapes {
     pub pools: Vec<KvShape>,
     pub states: Option<StateShape>,
     pub routings: Vec<Routing>,
+    pub quantized: bool,
 }
 
 pub type Run = Box<dyn Fn(&mut Case) -> Result<Vec<Tensor>>>;
@@ -31,6 +33,9 @@ impl Shapes {
             ("norm", Box::new(|case| Ok([case.norms(520)?, case.norms(27)?].concat()))),
             ("matmul", Box::new(|case| case.products())),
         ];
+        if self.quantized {
+            cases.push(("quantized matmul", Box::new(|case| case.quantized_products())));
+        }
         cases.extend(self.pools.iter().map(|&shape| {
             ("attention", Box::new(move |case: &mut Case| case.attention(shape, SPLIT_CONTEXT)) as Run)
         }));
@@ -44,6 +49,26 @@ impl Shapes {
                 .map(|&routing| ("expert", Box::new(move |case: &mut Case| case.experts(routing)) as Run)),
         );
         cases
+    }
+}
+
+/// Quantized weights with any codes and scales.
+struct Random {
+    layout: Layout,
+    rows: Vec<CodedRow>,
+}
+
+impl Coded for Random {
+    fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    fn rows(&self) -> usize {
+        self.rows.len()
+    }
+
+    fn read(&self, first: usize, rows: &mut [CodedRow]) {
+        rows.clone_from_slice(&self.rows[first..first + rows.len()]);
     }
 }
 
@@ -77,14 +102,73 @@ impl<'a> Case<'a> {
 
     fn linear(&mut self, rows: usize, columns: usize) -> Result<Box<dyn Linear>> {
         let weights = Vec::from_iter(self.values(rows * columns).into_iter().map(|weight| weight / 8.0));
-        let view = Rows {
-            bytes: bytemuck::cast_slice(&weights),
-            element: Element::F32,
-            rows,
-            columns,
-            stride: columns,
+        self.ops.linear(&[Weights::Floats(elements::view_of(&weights, columns))], Some(self.values(rows)))
+    }
+
+    /// If it is `reversed`, its inputs come last to first, after some padding.
+    fn coded(&mut self, format: Format, rows: usize, columns: usize, reversed: bool) -> Random {
+        let mut layout = Layout::regular(format, columns + 3, 2);
+        let input = |place: usize| {
+            (columns + 2).checked_sub(place).filter(|_| place >= 3).map_or(PADDING, |at| at as u32)
         };
-        self.ops.linear(&[view], Some(self.values(rows)), Quantization::None)
+        (layout.columns, layout.inputs) =
+            (columns, reversed.then(|| (0..layout.depth()).map(input).collect()));
+        let bits = format.codes.bits();
+        let (unit, step) =
+            (1.0 / (8 << bits) as f32, |value: f32| if format.stepped { (2.9 * value) as i8 } else { 1 });
+        let mut rows = vec![layout.blank_row(); rows];
+        for CodedRow { codes, steps, scales } in &mut rows {
+            *codes = self
+                .values(codes.len())
+                .iter()
+                .map(|value| (value * 127.0 + self.values(1)[0]) as i8 as u8 >> (8 - bits))
+                .collect();
+            *steps = self.values(2 * steps.len()).as_chunks().0.iter().map(|pair| pair.map(step)).collect();
+            let second = if format.offsets == Offsets::ZeroPoints { 64.0 / 8.0 } else { 0.125 };
+            *scales = self
+                .values(2 * scales.len())
+                .as_chunks()
+                .0
+                .iter()
+                .map(|[a, b]| [a * unit, b * second])
+                .collect();
+        }
+        Random { layout, rows }
+    }
+
+    fn quantized_products(&mut self) -> Result<Vec<Tensor>> {
+        use {Codes::*, Element::*, Offsets::*};
+        let format =
+            |codes, offsets, group, scales, stepped| Format { codes, offsets, group, scales, stepped };
+        let formats = [
+            (format(Int4, Stored, 32, F16, true), 600),
+            (format(Int5, ZeroPoints, 32, Bf16, false), 61),
+            (format(Int6, Symmetric, 16, F16, true), 44),
+            (format(Int8, ZeroPoints, 32, F32, false), 72),
+            (format(Table(std::array::from_fn(|code| 9 - code as i8 * 2)), Symmetric, 32, Bf16, false), 64),
+            (format(Fp8, Symmetric, 32, F32, false), 40),
+        ];
+        let (tokens, mut results) = (self.ops.tokens(&[7, 0, 15, 27, 28]), Vec::new());
+        for (index, (format, inputs)) in formats.into_iter().enumerate() {
+            let parts = [self.coded(format, 21, inputs, false), self.coded(format, 9, inputs, true)];
+            let floats = self.values(2 * inputs);
+            let parts = [
+                Weights::Coded(&parts[0]),
+                Weights::Coded(&parts[1]),
+                Weights::Floats(elements::view_of(&floats, inputs)),
+            ];
+            let (bias, used) = (self.values(32), if index == 0 { 3 } else { 2 });
+            let linear =
+                || self.ops.linear(&parts[..used], Some(bias[..if index == 0 { 32 } else { 30 }].into()));
+            let (linear, heads) = (linear()?, self.ops.by_head(vec![linear()?, linear()?])?);
+            for rows in [3, 19, 70] {
+                results.push(self.ops.gated(&*linear, &self.tensor(&[rows, inputs])?, GATES[0])?);
+            }
+            results.push(heads.apply(&self.tensor(&[4, inputs])?)?);
+            let table = self.ops.linear(&parts[index % 2..][..1], None)?;
+            results.push(table.lookup(&tokens, 7)?);
+        }
+        Ok(results)
     }
 
     fn pointwise(&mut self, width: usize) -> Result<Vec<Tensor>> {

@@ -5,6 +5,7 @@ mod cases;
 mod check;
 mod experts;
 mod matmul;
+mod panels;
 mod rowwise;
 mod states;
 mod tasks;
@@ -30,7 +31,7 @@ use super::paged::Pages;
 use super::portable::Portable;
 use super::{
     Activation, AddNorm, Bias, ByHead, CHEAP_TOKENS_ON_GPU, Capabilities, Experts, Gate, KvCache, KvShape,
-    Linear, Mlp, NormPart, Ops, Quantization, Residual, Router, Rows, StateShape, States, Tokens,
+    Linear, Mlp, NormPart, Ops, Residual, Router, StateShape, States, Tokens, Weights,
 };
 
 pub struct Cuda {
@@ -58,8 +59,8 @@ impl Ops for Cuda {
         self.portable.dtype()
     }
 
-    fn linear(&self, parts: &[Rows], bias: Bias, quantization: Quantization) -> Result<Box<dyn Linear>> {
-        Ok(Box::new(Matrix { gpu: self.gpu.clone(), dense: self.portable.dense(parts, bias, quantization)? }))
+    fn linear(&self, parts: &[Weights], bias: Bias) -> Result<Box<dyn Linear>> {
+        Ok(Box::new(Matrix::new(self, parts, bias)?))
     }
 
     fn by_head(&self, linears: Vec<Box<dyn Linear>>) -> Result<Box<dyn ByHead>> {

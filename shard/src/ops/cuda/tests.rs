@@ -43,7 +43,7 @@ fn compare_in_every_type<S: Copy + Debug>(shapes: &[S], run: impl Fn(&mut Case, 
 #[test]
 fn gpu_norms_products_and_pointwise_operations_match() {
     for dtype in TYPES {
-        check_kernels(&cuda(test_gpu(), dtype), &Shapes::default()).unwrap();
+        check_kernels(&cuda(test_gpu(), dtype), &Shapes { quantized: true, ..Shapes::default() }).unwrap();
     }
 }
 
@@ -128,8 +128,11 @@ mod emulator {
     #[test]
     fn removing_any_barrier_is_caught() {
         let barriers = source_lines().into_iter().filter(|(_, line)| line.contains("__syncthreads()"));
-        let shapes =
-            Shapes { pools: vec![pool(2, 1, 72)], states: None, routings: vec![routing(40, 2, true, None)] };
+        let shapes = Shapes {
+            pools: vec![pool(2, 1, 72)],
+            routings: vec![routing(40, 2, true, None)],
+            ..Shapes::default()
+        };
         assert_eq!(unnoticed(barriers.map(|(place, _)| place).collect(), &[shapes]), [""; 0]);
     }
 
@@ -143,6 +146,7 @@ mod emulator {
             pools: vec![pool(1, 1, head_dim)],
             states: Some(states(1, 1, key_dim, 4, 2)),
             routings: vec![routing(4, 2, true, None)],
+            quantized: head_dim == 12,
         });
         assert_eq!(unnoticed(source_lines().into_iter().filter_map(name).collect(), &shapes), [""; 0]);
     }
