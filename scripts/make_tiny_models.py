@@ -6,7 +6,7 @@ Name some checkpoints of tiny_configs.py to write only those.
 import json
 import shutil
 import sys
-from itertools import count
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -133,24 +133,31 @@ def answers(name: str, tiny: Tiny, model: Any, tokenizer: Any) -> list[Json]:
     return cases
 
 
-def make(name: str, tiny: Tiny) -> None:
-    folder = FIXTURES / name
+def search(
+    name: str, tiny: Tiny, folder: Path, convert: Callable[[Any], None] = lambda model: None
+) -> list[Json]:
+    """Leaves a checkpoint with no close call in `folder`. `convert` may change its weights in the model."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     tiny.tokenizer(folder)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
-    for seed in count():
+    for seed in range(1000):
         save(folder, tiny, seed)
-        if cases := answers(name, tiny, load(folder, tiny), tokenizer):
-            break
-    write(folder / "reference.jsonl", cases)
-    print(f"{name}: seed {seed}, {sum(path.stat().st_size for path in folder.iterdir())} bytes", flush=True)
+        convert(model := load(folder, tiny))
+        if cases := answers(name, tiny, model, tokenizer):
+            print(f"{name}: seed {seed}", flush=True)
+            return cases
+    raise AssertionError(f"every seed gives {name} a close call")
 
 
-if __name__ == "__main__":
+def quietly() -> None:
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     logging.disable_progress_bar()
     logging.set_verbosity_error()
+
+
+if __name__ == "__main__":
+    quietly()
     for chosen in sys.argv[1:] or MODELS:
-        make(chosen, MODELS[chosen])
+        write(FIXTURES / chosen / "reference.jsonl", search(chosen, MODELS[chosen], FIXTURES / chosen))

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from references import text_of
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
@@ -191,7 +192,7 @@ def answer(model: Any, processor: Any, inputs: Any) -> Json:
     return {
         "prompt_tokens": inputs["input_ids"].shape[1],
         "token_ids": best.indices[:, 0].tolist(),
-        "text": processor.tokenizer.decode(best.indices[:, 0]),
+        "text": text_of(processor.tokenizer, best.indices[:, 0].tolist()),
         "logprobs": [round(value, 5) for value in best.values[:, 0].tolist()],
         "margins": [round(value, 5) for value in (best.values[:, 0] - best.values[:, 1]).tolist()],
     }

@@ -1,6 +1,8 @@
 //! Measures how far quantized weights move a model's predictions from those of its 16-bit weights.
 //!
-//! `cargo run --release -p tengen-integration-tests --example divergence -- HUB_ID [TEXT_FILE...]`
+//! `cargo run --release -p tengen-integration-tests --example divergence -- HUB_ID [FILE...]`
+//!
+//! A file is a text, or a GGUF of the same model, which is measured beside `--quantize q8` and `q4`.
 //!
 //! It takes the first tokens of each text, and asks real shards for the whole distribution at each. The
 //! default texts are never edited, so that figures from different releases can be compared.
@@ -26,7 +28,7 @@ const FORMATS: [&str; 2] = ["q8", "q4"];
 struct Shard {
     requests: mpsc::UnboundedSender<StepRequest>,
     answers: Streaming<StepResponse>,
-    _process: Server,
+    process: Server,
 }
 
 impl Shard {
@@ -45,7 +47,7 @@ impl Shard {
         client.warmup(warmup).await.unwrap();
         let (requests, outbox) = mpsc::unbounded_channel();
         let answers = client.step(UnboundedReceiverStream::new(outbox)).await.unwrap().into_inner();
-        Self { requests, answers, _process: process }
+        Self { requests, answers, process }
     }
 
     /// Every token's logprob after each of `tokens`, which stand from position `start`.
@@ -92,7 +94,8 @@ fn tokenize(model: &Path, files: &[PathBuf]) -> Vec<Vec<u32>> {
 fn main() {
     let arguments: Vec<String> = env::args().skip(1).collect();
     let (model, files) = arguments.split_first().expect("give a Hub id");
-    let files: Vec<_> = match files {
+    let (ggufs, files): (Vec<_>, Vec<_>) = files.iter().partition(|file| file.ends_with(".gguf"));
+    let files: Vec<_> = match &files[..] {
         [] => TEXTS.iter().map(|name| fixture("divergence").join(name)).collect(),
         given => given.iter().map(PathBuf::from).collect(),
     };
@@ -100,17 +103,17 @@ fn main() {
     let texts = tokenize(&model, &files);
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let mut full = Shard::start(&model, &sockets.path().join("full"), &[]).await;
+        let flagged = FORMATS.map(|format| (format, model.as_path(), vec!["--quantize", format]));
         let mut quantized = Vec::new();
-        for format in FORMATS {
-            quantized.push((
-                Shard::start(&model, &sockets.path().join(format), &["--quantize", format]).await,
-                0.0,
-                0.0,
-            ));
+        for (name, model, flags) in
+            flagged.into_iter().chain(ggufs.iter().map(|file| (file.as_str(), Path::new(file), vec![])))
+        {
+            let socket = sockets.path().join(quantized.len().to_string());
+            quantized.push((name, Shard::start(model, &socket, &flags).await, 0.0, 0.0));
         }
         for (block, tokens) in texts.iter().flat_map(|text| text.chunks(BLOCK_TOKENS).enumerate()) {
             let truths = full.predict(tokens, block * BLOCK_TOKENS).await;
-            for (shard, total, agreed) in &mut quantized {
+            for (_, shard, total, agreed) in &mut quantized {
                 for (truth, other) in truths.iter().zip(shard.predict(tokens, block * BLOCK_TOKENS).await) {
                     *total += divergence(truth, &other);
                     *agreed += f64::from(truth.top[0].id == other.top[0].id);
@@ -118,9 +121,13 @@ fn main() {
             }
         }
         let count = texts.iter().map(Vec::len).sum::<usize>() as f64;
-        for (format, (_, total, agreed)) in FORMATS.iter().zip(quantized) {
+        for (format, shard, total, agreed) in quantized {
             let (mean, share) = (total / count, 100.0 * agreed / count);
-            println!("{format}: mean KL {mean:.5}, same top token {share:.1}%, over {count} positions");
+            let loaded = shard.process.wait_for_log("weights as");
+            let size = loaded.split(['(', ')']).nth(1).unwrap();
+            println!(
+                "{format} ({size}): mean KL {mean:.5}, same top token {share:.1}%, over {count} positions"
+            );
         }
     });
 }

@@ -22,7 +22,7 @@ const MAX_DRAWS: u64 = 500;
 /// One line of a reference file.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Case {
-    /// A Hub id, or the name of a folder among the fixtures.
+    /// A Hub id, or the name of a folder or a GGUF file among the fixtures.
     pub model: String,
     /// In OpenAI's format. In the file, an image's `url` names a picture beside it.
     pub messages: Value,
@@ -56,10 +56,29 @@ pub fn load(file: impl AsRef<Path>) -> Vec<Case> {
     cases
 }
 
+/// The files of cases for every model in a folder of fixtures, such as `gguf`.
+pub fn files_in(folder: &str) -> Vec<PathBuf> {
+    let paths = fs::read_dir(fixture(folder)).unwrap().map(|entry| entry.unwrap().path());
+    let files = paths.map(|path| if path.is_dir() { path.join("reference.jsonl") } else { path });
+    let mut files =
+        Vec::from_iter(files.filter(|file| file.exists() && file.extension().unwrap() == "jsonl"));
+    files.sort();
+    files
+}
+
+/// Those of the models that are quantized. Such a GGUF is named for its type, in capitals.
+pub fn quantized_files() -> Vec<PathBuf> {
+    let is_type =
+        |file: &PathBuf| file.file_name().unwrap().to_str().unwrap().starts_with(char::is_uppercase);
+    let files = Vec::from_iter(files_in("gguf").into_iter().filter(is_type).chain(files_in("quantized")));
+    assert!(files.len() > 25, "{files:?}");
+    files
+}
+
 impl Case {
     pub fn model_folder(&self) -> PathBuf {
         let local = fixture("").join(&self.model);
-        if local.is_dir() { local } else { hub_model(&self.model) }
+        if local.exists() { local } else { hub_model(&self.model) }
     }
 
     /// The body for `/v1/chat/completions`.
@@ -149,7 +168,7 @@ impl Case {
 
     /// The longest sequence that gets longrope's short factors.
     fn rope_border(&self) -> Option<usize> {
-        let config = fs::read(self.model_folder().join("config.json")).unwrap();
+        let config = fs::read(self.model_folder().join("config.json")).ok()?;
         let config: Value = serde_json::from_slice(&config).unwrap();
         usize::deserialize(&config["original_max_position_embeddings"]).ok()
     }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tengen_integration_tests::{Launch, copy_model, edit_config, fixture, reference::TEXT_TOLERANCE};
 
-use crate::{mean, prompt_errors, recorded};
+use crate::{check_refused, mean, prompt_errors, recorded};
 
 /// A dot in `field` leads into an object.
 fn with_field(model: &str, field: &str, value: Value) -> TempDir {
@@ -18,16 +18,6 @@ fn with_field(model: &str, field: &str, value: Value) -> TempDir {
 fn error_of(folder: &Path, flags: &[&str]) -> f64 {
     let case = recorded(&folder.join("reference.jsonl")).pop().unwrap();
     mean(&prompt_errors(&Launch::model(folder).args(flags).start(), &case))
-}
-
-#[track_caller]
-fn check_refused(folder: &Path, flags: &[&str], words: &[&str]) {
-    let log = Launch::model(folder).args(flags).fails();
-    assert!(
-        log.lines().any(|line| words.iter().all(|word| line.contains(word))),
-        "{words:?} are not in:\n{log}"
-    );
-    assert!(!log.contains("panicked") && !log.contains("backtrace"), "{log}");
 }
 
 /// Were the checkpoints too tame, a decoder that ignored these fields would pass.
@@ -144,11 +134,7 @@ fn any_listed_id_ends_a_sequence() {
 fn a_config_that_cannot_be_served_is_refused() {
     let cases: [(&str, Value, &[&str]); 6] = [
         ("model_type", json!("falcon"), &["`falcon` is not supported", "qwen3_moe"]),
-        (
-            "quantization_config",
-            json!({"quant_method": "gptq"}),
-            &["already quantized with gptq", "supported"],
-        ),
+        ("quantization_config", json!({"quant_method": "hqq"}), &["quantized with \"hqq\"", "supported"]),
         ("rope_scaling", json!({"rope_type": "dynamic", "factor": 2}), &["`dynamic`", "longrope"]),
         ("intermediate_size", json!(2_000_000_000), &["weights take", "GiB", "memory limit is"]),
         ("intermediate_size", json!(128), &["gate_proj.weight", "[160, 96]", "128 by 96"]),

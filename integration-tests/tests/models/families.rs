@@ -1,14 +1,12 @@
 //! Each family's tiny checkpoint, in every way that it can be run.
 
-use std::thread;
-
-use serde_json::{Value, json};
+use serde_json::json;
 use tengen_integration_tests::{
     Launch, Server, fixture,
     reference::{self, TEXT_TOLERANCE},
 };
 
-use crate::{mean, prompt_errors, recorded};
+use crate::{check_invariance, mean, prompt_errors, recorded};
 
 macro_rules! families {
     ($($test:ident),*) => {$(
@@ -61,8 +59,9 @@ fn check_family(model: &str) {
     }
     // More ranks than most have KV heads, and passes that end inside blocks and windows.
     check_references(model, &["--num-shard", "3", "--max-batch-prefill-tokens", "13"]);
-    check_invariance(model, &[]);
-    check_invariance(model, &["--num-shard", "2", "--quantize", "q4"]);
+    let long = reference::load(fixture(model).join("reference.jsonl")).pop().unwrap();
+    check_invariance(&start(model, &[]), &long);
+    check_invariance(&start(model, &["--num-shard", "2", "--quantize", "q4"]), &long);
     check_quantized(model);
 }
 
@@ -94,23 +93,6 @@ fn check_streams(server: &Server, model: &str) {
             events.iter().filter_map(|event| event["choices"][0]["delta"]["content"].as_str()).collect();
         assert_eq!(text, case.text, "{model}");
     }
-}
-
-/// The same bits alone, and among others with a cached prefix.
-fn check_invariance(model: &str, flags: &[&str]) {
-    let server = start(model, flags);
-    let ask = |request: &Value| server.post("/v1/chat/completions", request).ok();
-    let request = reference::load(fixture(model).join("reference.jsonl")).pop().unwrap().request();
-    let alone = ask(&request);
-    let again = thread::scope(|scope| {
-        for words in 1..5 {
-            let messages = json!([{"role": "user", "content": "the old bridge ".repeat(words * words)}]);
-            scope.spawn(move || ask(&json!({"messages": messages, "max_tokens": 24, "ignore_eos": true})));
-        }
-        ask(&request)
-    });
-    assert!(again["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap() >= 64, "{again}");
-    assert_eq!(again["choices"], alone["choices"], "{model} {flags:?}");
 }
 
 /// A misplaced weight moves these logprobs by 1 or more on average.

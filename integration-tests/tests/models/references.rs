@@ -3,7 +3,7 @@
 use std::{env, path::Path};
 
 use tengen_integration_tests::{
-    Launch, fixture,
+    Launch, SMOLLM2, fixture,
     reference::{self, Case, IMAGE_TOLERANCE, TEXT_TOLERANCE},
 };
 
@@ -45,6 +45,17 @@ fn text_conformance() {
         &["--num-shard=2", PORTABLE],
     ];
     conformance("text.jsonl", TEXT_TOLERANCE, &runs);
+}
+
+#[test]
+#[ignore = "reads data from outside the repository; .ci/references runs it"]
+fn gguf_conformance() {
+    let [file, folder] = ["SMOLLM2_GGUF", "REFERENCE_DIR"].map(|name| env::var_os(name).expect(name));
+    let mut cases = reference::load(Path::new(&folder).join("text.jsonl"));
+    cases.retain(|case| case.model == SMOLLM2);
+    let server = Launch::model(file).args(["--threads=2"]).start();
+    let largest = cases.iter().map(|case| case.check(&server, TEXT_TOLERANCE)).reduce(f64::max).unwrap();
+    println!("{SMOLLM2} as a GGUF: {} cases, logprobs differ by at most {largest:.5}", cases.len());
 }
 
 #[test]

@@ -265,3 +265,68 @@ fn with_no_model_id_it_names_its_default() {
         "{log}"
     );
 }
+
+/// A repository of GGUF models. `files` gives each one's name, and its fixture.
+fn gguf_hub(files: &[(&str, &str)]) -> Setup {
+    let setup = Setup::new(&[]);
+    let read =
+        |(name, file): &(&str, &str)| (name.to_string(), fs::read(fixture("gguf").join(file)).unwrap());
+    setup.hub.state().files = files.iter().map(read).collect();
+    setup
+}
+
+/// The files that have been downloaded since the last call.
+fn downloads(setup: &Setup) -> Vec<String> {
+    let seen = std::mem::take(&mut setup.hub.state().seen);
+    let mut names =
+        Vec::from_iter(seen.iter().filter_map(|seen| seen.path.strip_prefix("/storage/").map(String::from)));
+    names.sort();
+    names
+}
+
+#[test]
+fn a_tag_fetches_one_gguf_model_alone() {
+    let parts = [1, 2, 3].map(|part| {
+        [format!("F32/m-F32-0000{part}-of-00003.gguf"), format!("qwen3-0000{part}-of-00003.gguf")]
+    });
+    let mut files = vec![("m-Q8_0.gguf", "Q8_0.gguf"), ("m-Q4_K_M.gguf", "Q4_K_M.gguf")];
+    files.extend(parts.iter().map(|[name, file]| (name.as_str(), file.as_str())));
+    let setup = gguf_hub(&files);
+    let tagged = |tag: &str| setup.launch().env("MODEL_ID", format!("{MODEL}:{tag}"));
+
+    assert_serves(&tagged("q8_0").start());
+    assert_eq!(downloads(&setup), ["m-Q8_0.gguf"]);
+    // That the cache has one model does not make it the default.
+    assert!(setup.launch().start().log().contains("weights as Q4_K_M"));
+    assert_eq!(downloads(&setup), ["m-Q4_K_M.gguf"]);
+    assert!(succeeds(tagged("F32").args(["download"])).trim_end().ends_with(&parts[0][0]));
+    assert_eq!(downloads(&setup), parts.each_ref().map(|[name, _]| name.clone()));
+
+    for launch in [tagged("F32"), setup.launch(), tagged("Q8_0").env("HF_HUB_OFFLINE", "1")] {
+        assert_serves(&launch.start());
+    }
+    assert!(setup.hub.state().seen.is_empty());
+    assert_one_error(&tagged("Q6_K").fails(), &["no GGUF file for Q6_K", "m-Q8_0", "m-Q4_K_M"]);
+    assert_one_error(&tagged("Q6_K").env("HF_HUB_OFFLINE", "1").fails(), &["HF_HUB_OFFLINE", "Q6_K"]);
+}
+
+#[test]
+fn the_only_gguf_model_comes_with_its_tower_whatever_lies_beside_it() {
+    let setup = gguf_hub(&[("m.gguf", "idefics3/model.gguf"), ("mmproj-m.gguf", "idefics3/mmproj.gguf")]);
+    setup.hub.state().files.insert("config.json".into(), b"{}".into());
+    assert_serves(&setup.launch().env("MODEL_ID", format!("hf.co/{MODEL}")).args(["--mmproj=none"]).start());
+    assert_eq!(downloads(&setup), ["m.gguf"]);
+    let server = setup.launch().start();
+    assert_eq!(downloads(&setup), ["mmproj-m.gguf"]);
+    let shown = server.post("/api/show", &json!({"model": MODEL})).ok();
+    assert!(
+        shown["capabilities"].to_string().contains("vision") && shown["details"]["format"] == "gguf",
+        "{shown}"
+    );
+}
+
+#[test]
+fn a_tag_on_a_model_with_no_gguf_is_refused() {
+    let setup = Setup::new(&[]);
+    assert_one_error(&setup.launch().env("MODEL_ID", format!("{MODEL}:Q4_K_M")).fails(), &["no GGUF files"]);
+}

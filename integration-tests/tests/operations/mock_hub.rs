@@ -10,6 +10,7 @@ use std::{
     thread,
 };
 
+use serde_json::json;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
@@ -124,6 +125,14 @@ impl MockHub {
             return (head, body, matches!(fault, Some(Fault::StallAfter(_))));
         }
 
+        if let Some(rest) = seen.path.strip_prefix("/api/models/") {
+            if rest.split("/revision/").next() != Some(MODEL) {
+                return refuse(401, "RepoNotFound");
+            }
+            let files = Vec::from_iter(state.files.keys().map(|name| json!({"rfilename": name})));
+            let body = json!({"sha": state.commit, "siblings": files}).to_string().into_bytes();
+            return (head(200, body.len(), ""), body, false);
+        }
         let (model, rest) = seen.path[1..].split_once("/resolve/").unwrap();
         let (revision, name) = rest.split_once('/').unwrap();
         match (model, state.files.get(name)) {
@@ -133,7 +142,7 @@ impl MockHub {
                 refuse(404, "RevisionNotFound")
             }
             (_, None) => refuse(404, "EntryNotFound"),
-            (_, Some(bytes)) if name.ends_with(".safetensors") => {
+            (_, Some(bytes)) if name.ends_with(".safetensors") || name.ends_with(".gguf") => {
                 let (hash, size, storage) = (hex(&Sha256::digest(bytes)), bytes.len(), &self.storage_url);
                 let linked = format!("x-linked-etag: \"{hash}\"\r\nx-linked-size: {size}\r\n");
                 (head(302, 0, &format!("{linked}location: {storage}/storage/{name}\r\n")), vec![], false)

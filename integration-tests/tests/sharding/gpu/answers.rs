@@ -1,7 +1,12 @@
 //! What a GPU says is what transformers says, and what the host's sampler draws.
 
+use std::path::PathBuf;
+
 use serde_json::{Value, json};
-use tengen_integration_tests::{Client, fixture};
+use tengen_integration_tests::{
+    Client, fixture,
+    reference::{self, TEXT_TOLERANCE},
+};
 
 use super::{assert_no_fallback, loosened, on_gpus};
 use crate::{Recorded, sharded};
@@ -81,6 +86,53 @@ mod on_two_ranks {
     #[test]
     fn in_bfloat16() {
         check_every_family("bfloat16", 2);
+    }
+}
+
+/// Prompts of over 64 tokens go through widened tiles, and all else through the fused kernel.
+fn check_formats(files: &[PathBuf], dtype: &str, world_size: usize) {
+    let mut worst = 0.0_f64;
+    for file in files {
+        let recorded = loosened(Recorded { cases: reference::load(file), tolerance: TEXT_TOLERANCE }, dtype);
+        let server =
+            on_gpus(recorded.model(), world_size, dtype).args(["--max-batch-prefill-tokens=70"]).start();
+        // The answers of the short case are decoded through a graph.
+        worst = worst.max(recorded.cases[0].check(&server, recorded.tolerance));
+        let long = recorded.cases.last().unwrap();
+        for (index, error) in long.score(&server).into_iter().enumerate() {
+            assert!(error <= recorded.tolerance, "{} {index}: {error}", long.model);
+            worst = worst.max(error);
+        }
+        assert_no_fallback(&server);
+    }
+    println!("quantized, {dtype} on {world_size}: logprobs are within {worst:.5}");
+}
+
+/// The emulator is slow in float32, so these stand for all: experts, act-order and a mixed matrix.
+#[test]
+fn quantized_formats_match_transformers_in_float32() {
+    let files = ["gguf/MXFP4.jsonl", "quantized/gptq/reference.jsonl", "quantized/awq/reference.jsonl"];
+    check_formats(&files.map(fixture), "float32", 1);
+}
+
+#[test]
+fn every_quantized_format_matches_transformers_in_float16() {
+    check_formats(&reference::quantized_files(), "float16", if cfg!(feature = "cuda") { 1 } else { 2 });
+}
+
+#[test]
+fn q8_and_q4_give_the_logprobs_that_they_give_on_a_cpu() {
+    for (name, kind) in [("tiny-llama", "q8"), ("tiny-llama", "q4"), ("tiny-gpt-oss", "q4")] {
+        let (case, flags) = (Recorded::of(name).cases.pop().unwrap(), ["--quantize", kind]);
+        let server = on_gpus(fixture(name), 1, "float32").args(flags).start();
+        let (errors, expected) =
+            (case.score(&server), case.score(&sharded(fixture(name), 1).args(flags).start()));
+        assert!(
+            errors.iter().zip(&expected).all(|(a, b)| (a - b).abs() < TEXT_TOLERANCE),
+            "{errors:?} {expected:?}"
+        );
+        assert!(server.log().contains(&format!("weights as {kind} ")), "{}", server.log());
+        assert_no_fallback(&server);
     }
 }
 
