@@ -12,10 +12,10 @@ use clap::ArgMatches;
 use tengen_router::RouterOptions;
 use tengen_shard::ShardOptions;
 
-use crate::cli::{self, LaunchArgs, LogOptions, forward};
+use crate::cli::{self, LaunchArgs, LogOptions, forward, forward_except};
 use crate::hub::{self, Wanted};
-use crate::model;
 use crate::processes::{self, Role, Scratch, Supervisor};
+use crate::{draft, model};
 
 pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
     let started = Instant::now();
@@ -50,13 +50,20 @@ pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
         let sockets = scratch.sockets(args.shard_uds_path.as_deref(), shards)?;
         let folder = model.files(&args.model, &scratch, &check)?;
         tracing::info!("Found {} in {:.2} s", model.id, started.elapsed().as_secs_f64());
+        let mut draft_folder = None;
+        if let Some(id) = args.draft_model.clone() {
+            let (options, shard, served) = (args.model.clone(), args.shard.clone(), folder.clone());
+            let find = move || draft::find(&id, &options, &shard, &served);
+            let Some(found) = processes::unless_signalled(find).await? else { return Ok(()) };
+            draft_folder = Some(found);
+        }
         if gpus == 0 {
             log_threads(args.shard.threads.map_or(cpus, usize::from), shards, cpus);
         }
 
-        let child = |subcommand: &str| {
+        let child = |subcommand: &str, folder: &Path| {
             let mut command = Command::new(&program);
-            command.arg(subcommand).arg(path_flag("--model-path", &folder));
+            command.arg(subcommand).arg(path_flag("--model-path", folder));
             forward::<LogOptions>(matches, &mut command);
             for secret in hub::TOKEN_VARIABLES {
                 command.env_remove(secret);
@@ -64,12 +71,20 @@ pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
             command
         };
         for (rank, socket) in sockets.iter().enumerate() {
-            let mut shard = child("shard");
+            let mut shard = child("shard", &folder);
             shard.args([format!("--rank={rank}"), format!("--world-size={shards}")]).env_remove("API_KEY");
             forward::<ShardOptions>(matches, shard.arg(path_flag("--socket", socket)));
             supervisor.spawn(Role::Shard(rank), shard, &scratch)?;
         }
-        let mut router = child("router");
+        let mut router = child("router", &folder);
+        if let Some(folder) = &draft_folder {
+            tracing::info!("The draft model is {}, in a process of its own", folder.display());
+            let (mut shard, socket) = (child("shard", folder), scratch.path().join("draft"));
+            shard.arg(path_flag("--socket", &socket)).env_remove("API_KEY");
+            forward_except::<ShardOptions>(matches, &mut shard, &draft::WITHHELD_FLAGS);
+            supervisor.spawn(Role::DraftModel, shard, &scratch)?;
+            router.arg(path_flag("--draft-socket", &socket));
+        }
         router
             .arg(format!("--model-id={}", model.id))
             .args(model.commit.map(|sha| format!("--model-sha={sha}")));

@@ -1,6 +1,7 @@
 //! The `tengen` binary: the launcher, and the subcommands that include its own children.
 
 mod cli;
+mod draft;
 mod hub;
 mod launch;
 mod logging;

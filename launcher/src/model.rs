@@ -36,6 +36,20 @@ pub struct ModelOptions {
     pub mmproj: Option<PathBuf>,
 }
 
+impl ModelOptions {
+    /// For another model from the same cache, as it is on its main branch.
+    pub fn for_other(&self, id: &str) -> Self {
+        let huggingface_hub_cache = self.huggingface_hub_cache.clone();
+        Self {
+            model_id: Some(id.into()),
+            revision: "main".into(),
+            huggingface_hub_cache,
+            weights_cache_override: None,
+            mmproj: None,
+        }
+    }
+}
+
 pub struct Model {
     pub id: String,
     /// Or a GGUF file.

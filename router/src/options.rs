@@ -26,6 +26,10 @@ pub struct RouterArgs {
     #[arg(long = "shard-socket", value_name = "PATH", required = true)]
     pub shard_sockets: Vec<PathBuf>,
 
+    /// Unix socket of the one shard of a draft model, which has the same tokenizer
+    #[arg(long, value_name = "PATH")]
+    pub draft_socket: Option<PathBuf>,
+
     #[command(flatten)]
     pub options: RouterOptions,
 }

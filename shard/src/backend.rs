@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use tengen_cuda::Gpu;
+use tengen_kernels::{self as kernels, Kernels};
 
 use crate::config::Config;
 use crate::device::Opened;
@@ -12,23 +13,42 @@ use crate::ops::Ops;
 use crate::ops::cuda::{self, Cuda, Shapes};
 use crate::ops::portable::Portable;
 use crate::ops::tuned::Tuned;
-use crate::options::ShardOptions;
+use crate::options::{ActivationBits, KvCacheType, ShardOptions};
 use crate::sampling;
 use crate::split::Split;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum WeightKind {
+    Floats,
+    /// Quantized for activations of 16 bits, as AWQ and GPTQ are.
+    Quantized,
+    /// Quantized as llama.cpp does it, which rounds activations to 8 bits.
+    QuantizedForBytes,
+}
 
 pub fn choose(
     opened: &Opened,
     options: &ShardOptions,
     config: &Config,
     split: Split,
-    quantized: bool,
+    weights: WeightKind,
 ) -> Result<Box<dyn Ops>> {
     let threads = options.threads_of(split.rank, split.world_size);
-    let portable = Portable::new(opened.device.clone(), opened.dtype, threads);
+    let byte_cache = options.kv_cache_dtype == KvCacheType::Int8;
+    let portable = Portable { byte_cache, ..Portable::new(opened.device.clone(), opened.dtype, threads) };
     Ok(match &opened.gpu {
-        Some(gpu) => on_gpu(gpu, portable, options, config, split, quantized)?,
+        Some(gpu) => on_gpu(gpu, portable, options, config, split, weights != WeightKind::Floats)?,
         None if options.disable_custom_kernels => Box::new(portable),
-        None => Box::new(Tuned::new(threads)),
+        None => {
+            let bits = match (options.activation_bits, weights) {
+                (Some(ActivationBits::Eight), _) | (None, WeightKind::QuantizedForBytes) => {
+                    kernels::ActivationBits::Eight
+                }
+                _ => kernels::ActivationBits::Sixteen,
+            };
+            let kernels = Kernels::with_isa(threads, options.isa()?).with_activation_bits(bits);
+            Box::new(Tuned::with_kernels(kernels, options.kv_cache_dtype))
+        }
     })
 }
 
@@ -71,6 +91,7 @@ fn on_gpu(
     let has_flash = cfg!(feature = "flash-attn") || gpu.is_emulated() && kernels;
     let check_flash = || cuda::check_flash(gpu, &*with(true), &shapes).context("flash attention");
     let flash = has_flash
+        && !portable.byte_cache
         && !options.device.disable_flash_attention
         && passes(check_flash(), "slower attention for prompts", "--disable-flash-attention")?;
     Ok(with(flash))

@@ -84,12 +84,14 @@ impl Layout {
 
     /// With keys and values of `element_bytes` each.
     pub fn units(&self, element_bytes: usize) -> Units {
-        let values = |shape: KvShape| {
-            shape.layers * shape.kv_heads * shape.head_dim * if shape.kind == KvKind::Latent { 1 } else { 2 }
+        // Bytes come with a scale for each head.
+        let head = |shape: KvShape| {
+            shape.head_dim * element_bytes + if element_bytes == 1 { size_of::<f32>() } else { 0 }
         };
-        let block = |windowed| {
-            (self.shapes(windowed).map(values).sum::<usize>() * BLOCK_TOKENS * element_bytes) as u64
+        let token = |shape: KvShape| {
+            shape.layers * shape.kv_heads * head(shape) * if shape.kind == KvKind::Latent { 1 } else { 2 }
         };
+        let block = |windowed| (self.shapes(windowed).map(token).sum::<usize>() * BLOCK_TOKENS) as u64;
         // A convolution of one tap has an empty state, but rows name one all the same.
         let state = self.states.map_or(0, |states| states.bytes().max(1));
         Units { block: block(false), window_block: block(true), state }

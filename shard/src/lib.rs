@@ -30,6 +30,7 @@ pub use crate::config::supported;
 use crate::config::{Config, RopeScaling};
 use crate::device::Precision;
 use crate::memory::Memory;
+use crate::options::KvCacheType;
 pub use crate::options::{ShardArgs, ShardOptions};
 use crate::service::Server;
 use crate::split::Split;
@@ -81,6 +82,13 @@ fn accept(json: &Value, world_size: usize, options: &ShardOptions, on_gpu: bool)
         !(on_gpu && config.overflows_f16 && options.device.dtype == Some(Precision::Float16)),
         "the activations of `{}` overflow float16: leave out --dtype, or pass bfloat16",
         config.model_type
+    );
+    options.isa()?;
+    ensure!(
+        !on_gpu
+            || options.kv_cache_dtype != KvCacheType::Float32
+            || options.device.dtype == Some(Precision::Float32),
+        "on a GPU, --kv-cache-dtype float32 also needs --dtype float32"
     );
     if let Some(memory) = Memory::of_host().filter(|_| !on_gpu) {
         sizing::check_host(

@@ -4,8 +4,9 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::thread;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum};
+use tengen_kernels::Isa;
 
 use crate::budget::Budget;
 use crate::device::DeviceOptions;
@@ -39,6 +40,15 @@ pub struct ShardOptions {
     /// Quantize the weights while loading them; a checkpoint that is already quantized needs no flag
     #[arg(long, env = "QUANTIZE", ignore_case = true)]
     pub quantize: Option<Quantize>,
+    /// What the KV cache holds keys and values as; auto is 16 bits
+    #[arg(long, env = "KV_CACHE_DTYPE", value_name = "TYPE", ignore_case = true, default_value = "auto")]
+    pub kv_cache_dtype: KvCacheType,
+    /// On CPUs, what activations are rounded to beside weights of 4 to 6 bits [default: 8 for GGUF and q4, or else 16]
+    #[arg(long, env = "ACTIVATION_BITS", value_name = "BITS")]
+    pub activation_bits: Option<ActivationBits>,
+    /// The CPU instructions to use: avx512, avx512bw, avx2, neon or portable [default: the fastest that the CPU has]
+    #[arg(long, env = "INSTRUCTION_SET", value_name = "NAME")]
+    pub instruction_set: Option<String>,
     /// Run candle's portable operations in place of the tuned kernels
     #[arg(long, env = "DISABLE_CUSTOM_KERNELS", value_parser = clap::builder::BoolishValueParser::new())]
     pub disable_custom_kernels: bool,
@@ -58,6 +68,34 @@ impl ShardOptions {
         let total = self.threads.or_else(|| thread::available_parallelism().ok()).map_or(1, usize::from);
         (total / world_size + usize::from(rank < total % world_size)).max(1)
     }
+
+    pub(crate) fn isa(&self) -> Result<Isa> {
+        let Some(name) = &self.instruction_set else { return Ok(Isa::detect()) };
+        Isa::available().find(|isa| isa.name().eq_ignore_ascii_case(name.trim())).with_context(|| {
+            let names = Vec::from_iter(Isa::available().map(Isa::name)).join(", ");
+            format!("--instruction-set {name:?} is not one that this CPU has, which are: {names}")
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum KvCacheType {
+    #[default]
+    Auto,
+    /// Integers of 8 bits, with a scale for each key and value. TGI's fp8_e4m3fn and fp8_e5m2 mean this
+    #[value(aliases = ["fp8", "fp8_e4m3", "fp8_e4m3fn", "fp8_e5m2"])]
+    Int8,
+    /// Nothing is rounded
+    #[value(aliases = ["f32", "fp32"])]
+    Float32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum ActivationBits {
+    #[value(name = "8")]
+    Eight,
+    #[value(name = "16")]
+    Sixteen,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -61,6 +61,14 @@ impl ModelFolder<'_> {
         Tokenizer::from_file(self.join(TOKENIZER)).map_err(|error| self.bad_tokenizer(error))
     }
 
+    /// The text of each id, unless it is an added token.
+    pub fn ordinary_tokens(self) -> Result<Vec<Option<String>>, FileError> {
+        let tokenizer = self.tokenizer()?;
+        let added = tokenizer.get_added_tokens_decoder();
+        let text = |id| tokenizer.id_to_token(id).filter(|_| !added.contains_key(&id));
+        Ok((0..tokenizer.get_vocab_size(false) as u32).map(text).collect())
+    }
+
     /// Blames the file that the tokenizer came from.
     pub fn bad_tokenizer(self, reason: impl Display) -> FileError {
         FileError::new(self.join(TOKENIZER), reason)

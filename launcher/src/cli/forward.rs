@@ -9,8 +9,17 @@ use clap::{ArgMatches, Args, Command};
 /// Repeats the flags of `Group` that were on the command line. The child inherits the variables.
 /// A secret, which is a flag that hides its variable's value, travels in that variable, one on each line.
 pub fn forward<Group: Args>(matches: &ArgMatches, child: &mut process::Command) {
+    forward_except::<Group>(matches, child, &[]);
+}
+
+/// Likewise, but keeps some flags from the child, and their variables too.
+pub fn forward_except<Group: Args>(matches: &ArgMatches, child: &mut process::Command, withheld: &[&str]) {
     for flag in Group::augment_args(Command::new("group")).get_arguments() {
         let id = flag.get_id().as_str();
+        if withheld.contains(&id) {
+            flag.get_env().map(|variable| child.env_remove(variable));
+            continue;
+        }
         let (Some(name), Some(ValueSource::CommandLine)) = (flag.get_long(), matches.value_source(id)) else {
             continue;
         };

@@ -16,7 +16,7 @@ use tengen_router::{RenderArgs, RouterArgs, RouterOptions};
 use tengen_shard::{ShardArgs, ShardOptions};
 
 pub use self::environment::tidy_environment;
-pub use self::forward::forward;
+pub use self::forward::{forward, forward_except};
 use crate::model::ModelOptions;
 
 const HELP_WIDTH: usize = 160;
@@ -36,6 +36,10 @@ Every other flag of text-generation-launcher is accepted with a warning, or refu
 pub struct LaunchArgs {
     #[command(flatten)]
     pub model: ModelOptions,
+
+    /// A smaller model with the same tokenizer, whose guesses make answers faster and never change them
+    #[arg(long, env, value_name = "ID", help_heading = "Model")]
+    pub draft_model: Option<String>,
 
     #[command(flatten)]
     pub shard: ShardOptions,

@@ -30,6 +30,7 @@ const KILL_TIME: Duration = Duration::from_secs(30);
 pub enum Role {
     Router,
     Shard(usize),
+    DraftModel,
 }
 
 struct Child {
@@ -187,6 +188,7 @@ impl Exit {
         let name = match self.role {
             Role::Router => "the router".into(),
             Role::Shard(rank) => format!("shard rank {rank}"),
+            Role::DraftModel => "the draft model".into(),
         };
         match (&self.last_words, self.status.signal()) {
             (Some(words), _) if self.role == Role::Router => words.clone(),

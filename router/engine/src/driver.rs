@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use futures_util::future::OptionFuture;
 use tengen_proto::step_request::Work;
 use tengen_proto::step_response::Done;
 use tengen_proto::{Encode, Forward};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
+use crate::draft_model::DraftModel;
 use crate::link::Command;
 use crate::masks::{Masks, Taken};
 use crate::scheduler::{Plan, Scheduler, SequenceId, Update};
@@ -31,6 +33,7 @@ struct Pass {
 pub struct Driver {
     scheduler: Scheduler,
     shards: Shards,
+    draft_model: Option<DraftModel>,
     inbox: mpsc::UnboundedReceiver<Command>,
     senders: HashMap<SequenceId, EventSender>,
     masks: Masks,
@@ -40,16 +43,22 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(scheduler: Scheduler, shards: Shards, inbox: mpsc::UnboundedReceiver<Command>) -> Self {
+    pub fn new(
+        scheduler: Scheduler,
+        shards: Shards,
+        draft_model: Option<DraftModel>,
+        inbox: mpsc::UnboundedReceiver<Command>,
+    ) -> Self {
         let mut telemetry = Telemetry::new();
         telemetry.observe(&scheduler);
         let (senders, masks) = (HashMap::new(), Masks::new());
-        Self { scheduler, shards, inbox, senders, masks, decode_time: Duration::ZERO, telemetry }
+        Self { scheduler, shards, draft_model, inbox, senders, masks, decode_time: Duration::ZERO, telemetry }
     }
 
     /// Runs until nobody can send it work, or until the shards fail.
     pub async fn run(&mut self) -> Result<(), String> {
         loop {
+            self.draft().await?;
             let began = Instant::now();
             self.take_news();
             match self.scheduler.plan() {
@@ -59,6 +68,7 @@ impl Driver {
                     self.report();
                     tokio::select! {
                         cause = self.shards.broken() => return Err(cause),
+                        Some(cause) = OptionFuture::from(self.draft_model.as_mut().map(DraftModel::broken)) => return Err(cause),
                         ready = self.masks.next_ready() => self.scheduler.masks_ready(ready),
                         command = self.inbox.recv() => match command {
                             Some(command) => self.handle(command),
@@ -68,6 +78,20 @@ impl Driver {
                 }
             }
         }
+    }
+
+    async fn draft(&mut self) -> Result<(), String> {
+        if self.draft_model.is_some() {
+            // Readers must not wait for the draft, and a prompt that has just come makes it needless.
+            self.report();
+            self.take_news();
+        }
+        if let Some(model) = &mut self.draft_model
+            && let Some(elapsed) = model.propose(&mut self.scheduler).await?
+        {
+            self.telemetry.drafted(elapsed);
+        }
+        Ok(())
     }
 
     fn take_news(&mut self) {
@@ -153,6 +177,7 @@ impl Driver {
         self.scheduler.commit_forward(forward, ids, outputs, began.elapsed().max(in_shard));
         if let Method::Decode = method {
             self.decode_time = Duration::from_nanos(sampled.forward_nanos);
+            self.draft_model.iter_mut().for_each(|model| model.observe(forward, in_shard));
         }
         self.telemetry.finish(*method, &sampled, began.elapsed().max(in_shard));
         Ok(answered)

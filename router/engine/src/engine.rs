@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use futures_util::future::OptionFuture;
 use tengen_proto::{BLOCK_TOKENS, InfoResponse, WarmupRequest};
 use tokio::sync::{mpsc, oneshot, watch};
 
+use crate::draft_model::DraftModel;
 use crate::driver::Driver;
 use crate::job::Bounds;
 use crate::link::{Command, FailureCause, Link};
@@ -64,13 +66,23 @@ impl Engine {
     /// The engine gets a thread of its own, which also serves its sockets. So a step's answer wakes
     /// one thread, and nothing that the caller's runtime does can delay the next step.
     pub async fn connect(sockets: Vec<PathBuf>, config: Config) -> Result<Self, Failure> {
+        Self::connect_with_draft(sockets, None, config).await
+    }
+
+    /// Like [`connect`](Self::connect). `draft` is the socket of the one shard of a smaller model with the same
+    /// tokenizer, which proposes tokens.
+    pub async fn connect_with_draft(
+        sockets: Vec<PathBuf>,
+        draft: Option<PathBuf>,
+        config: Config,
+    ) -> Result<Self, Failure> {
         let (commands, inbox) = mpsc::unbounded_channel();
         let (ready, loaded) = oneshot::channel();
         let link = Link { commands, failure: FailureCause(watch::Sender::new(None)) };
         let failure = link.failure.clone();
         let thread = move || {
             let run = || match tokio::runtime::Builder::new_current_thread().enable_all().build() {
-                Ok(runtime) => runtime.block_on(run(sockets, config, inbox, ready, &failure)),
+                Ok(runtime) => runtime.block_on(run(sockets, draft, config, inbox, ready, &failure)),
                 Err(error) => failure.set(format!("cannot start the engine: {error}")),
             };
             if catch_unwind(AssertUnwindSafe(run)).is_err() {
@@ -154,16 +166,22 @@ impl Engine {
 /// What the engine's thread runs, from start-up to shutdown.
 async fn run(
     sockets: Vec<PathBuf>,
+    draft: Option<PathBuf>,
     config: Config,
     inbox: mpsc::UnboundedReceiver<Command>,
     ready: oneshot::Sender<Loaded>,
     failure: &FailureCause,
 ) {
-    let (shards, settings, loaded) = match start(sockets, &config).await {
+    let start_both = async {
+        let draft =
+            OptionFuture::from(draft.map(|socket| DraftModel::connect(socket, &config))).await.transpose()?;
+        Ok((start(sockets, &config, draft.is_some()).await?, draft))
+    };
+    let ((shards, settings, loaded), draft) = match start_both.await {
         Ok(started) => started,
         Err(cause) => return failure.set(cause),
     };
-    let mut driver = Driver::new(Scheduler::new(settings), shards, inbox);
+    let mut driver = Driver::new(Scheduler::new(settings), shards, draft, inbox);
     let failure = failure.clone();
     let drive = async move {
         // The cause is set while the driver lives, so that generations find it when their channels close.
@@ -181,7 +199,11 @@ async fn run(
     }
 }
 
-async fn start(sockets: Vec<PathBuf>, config: &Config) -> Result<(Shards, Settings, Loaded), String> {
+async fn start(
+    sockets: Vec<PathBuf>,
+    config: &Config,
+    has_draft_model: bool,
+) -> Result<(Shards, Settings, Loaded), String> {
     let options = &config.options;
     let max_draft_tokens = MAX_CHEAP_TOKENS.max(MAX_DRAFT_TOKENS as u32);
     // A step has drafts or prompts, never both.
@@ -213,9 +235,11 @@ async fn start(sockets: Vec<PathBuf>, config: &Config) -> Result<(Shards, Settin
         image_cache_bytes: (options.image_cache_size as usize) << 20,
         image_token_bytes: info.image_token_bytes as usize,
         parameters: info.parameters,
+        vocab_size: info.vocab_size,
         groups: Groups::new(&info, &room)?,
         long_rope_after: Some(info.long_rope_after as usize).filter(|&tokens| tokens > 0),
-        plan_ahead: info.plan_ahead,
+        // A draft starts from the latest token, which a pass planned ahead does not know.
+        plan_ahead: info.plan_ahead && !has_draft_model,
     };
     let kv_tokens = blocks * BLOCK_TOKENS;
     let context = config.max_total_tokens.unwrap_or(u32::MAX).min(info.context_length);

@@ -1,6 +1,7 @@
 //! Turns jobs of token ids into streams of token ids, on the shards. Knows no text and no HTTP.
 
 mod call;
+mod draft_model;
 mod driver;
 mod engine;
 mod event;

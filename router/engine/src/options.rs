@@ -30,6 +30,16 @@ pub struct EngineOptions {
     #[arg(long, env, value_name = "TOKENS", value_parser = value_parser!(u32).range(..=MAX_DRAFT_TOKENS))]
     pub speculate: Option<u32>,
 
+    /// The longest draft that --draft-model proposes; each is as long as pays
+    #[arg(long, env, value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=MAX_DRAFT_TOKENS))]
+    #[arg(default_value_t = 7)]
+    pub max_draft_tokens: u32,
+
+    /// Tokens that the draft model's KV cache holds; a longer sequence gets no drafts from it
+    #[arg(long, env, value_name = "TOKENS", value_parser = value_parser!(u32).range(32..=1 << 24))]
+    #[arg(default_value_t = 16384)]
+    pub draft_cache_tokens: u32,
+
     /// Reuse the KV cache of a prompt's known beginning
     #[arg(long, env, value_name = "BOOL", action = ArgAction::Set, value_parser = BoolishValueParser::new())]
     #[arg(default_value_t = true, num_args = 0..=1, default_missing_value = "true")]

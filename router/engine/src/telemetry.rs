@@ -105,6 +105,7 @@ pub struct Telemetry {
     steps: [Steps; 2],
     rows: Histogram,
     encode: Histogram,
+    draft: Histogram,
     /// The step that has just finished, and its durations.
     unrecorded: Option<(Method, [Duration; 3])>,
 }
@@ -117,6 +118,7 @@ impl Telemetry {
             steps: ["prefill", "decode"].map(Steps::new),
             rows: histogram!(description: "Sequences in a step", "tgi_batch_next_size"),
             encode: histogram!(description: "Seconds for a step of image encoding", "tengen_batch_encode_duration"),
+            draft: histogram!(description: "Seconds that the draft model took before a step", "tengen_batch_draft_duration"),
             unrecorded: None,
         }
     }
@@ -154,6 +156,10 @@ impl Telemetry {
 
     pub fn fail(&self, method: Method) {
         self.steps[method as usize].failed.increment(1);
+    }
+
+    pub fn drafted(&self, elapsed: Duration) {
+        self.draft.record(elapsed);
     }
 
     pub fn encoded(&self, elapsed: Duration) {

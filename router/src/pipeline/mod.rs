@@ -86,7 +86,7 @@ impl Pipeline {
             max_total_tokens: options.max_total_tokens.map(Into::into),
         };
         let shards = args.shard_sockets.len();
-        let engine = Engine::connect(args.shard_sockets, config).await?;
+        let engine = Engine::connect_with_draft(args.shard_sockets, args.draft_socket, config).await?;
         let (max_input_tokens, max_total_tokens) = token_limits(&options, &engine)?;
         report::describe();
 

@@ -35,7 +35,10 @@ struct TaskList {
 template <typename T>
 struct AttentionParams {
     Rows<T> queries, out;
-    Buffer<T> keys, values, sinks;
+    Buffer<T> keys, values;
+    // For a cache of bytes.
+    Buffer<float> key_steps, value_steps;
+    Buffer<T> sinks;
     Buffer<float> partials;
     Buffer<TaskList> tasks;
     Buffer<u32> heap;
@@ -62,7 +65,19 @@ struct Gathered {
     float values[CHUNKS][PACK][4] = {};
 };
 
-template <typename T, int CHUNKS, bool ALIGNED>
+// The first `valid` values from `index` in a cache of bytes, then zeros.
+template <typename T>
+DEVICE Pack<T> load_bytes(Buffer<unsigned char> bytes, u64 index, int valid, float step) {
+    u64 all = 0;
+    if (valid >= PACK && index % PACK == 0) {
+        all = bytes.as<u64>()[index / PACK];
+    } else {
+        for (int i = 0; i < valid && i < PACK; i++) all |= u64(bytes[index + i]) << 8 * i;
+    }
+    return pack_of<T>([&](int i) { return i < valid ? (int(all >> 8 * i & 0xff) - ZERO_BYTE) * step : 0; });
+}
+
+template <typename T, int CHUNKS, bool ALIGNED, bool BYTES>
 struct Tile {
     static constexpr u32 SLICE = CHUNKS * CHUNK;
 
@@ -95,12 +110,19 @@ struct Tile {
              stretch += task.splits) {
             u32 first = stretch * STRETCH + warp_index() * PAGE, stride = p.kv_heads * p.head_dim;
             if (first >= end || first + PAGE <= begin) continue;
-            u64 page = u64(p.heap[task.blocks + first / PAGE]) * PAGE * stride + kv_head * p.head_dim;
+            u64 head = u64(p.heap[task.blocks + first / PAGE]) * PAGE * p.kv_heads + kv_head;
+            u64 page = head * p.head_dim;
             // The rest of a page may hold another sequence's NaN, which would survive a weight of 0.
-            auto load = [&](Buffer<T> pages, u32 key, u32 column) {
+            auto load = [&](Buffer<T> pages, Buffer<float> steps, u32 key, u32 column) {
                 bool is_own = first + key >= begin && first + key < end;
-                return pages.template load<ALIGNED>(page + (key * stride + column),
-                                                    is_own ? int(p.head_dim - column) : 0);
+                u64 index = page + (key * stride + column);
+                int valid = is_own ? int(p.head_dim - column) : 0;
+                if constexpr (BYTES) {
+                    float step = steps[head + key * p.kv_heads];
+                    return load_bytes<T>(pages.template as<unsigned char>(), index, valid, step);
+                } else {
+                    return pages.template load<ALIGNED>(index, valid);
+                }
             };
             // The eight keys whose scores end in this lane.
             auto own_key = [&](int i) { return i / 2 * 8 + 2 * t + i % 2; };
@@ -108,7 +130,7 @@ struct Tile {
             auto load_values = [&](int chunk) {
 #pragma unroll
                 for (int i = 0; i < PACK; i++) {
-                    values[i] = load(p.values, own_key(i), slice * SLICE + chunk * CHUNK + PACK * g);
+                    values[i] = load(p.values, p.value_steps, own_key(i), slice * SLICE + chunk * CHUNK + PACK * g);
                 }
             };
             // Asked for now, they arrive while the scores are worked out, if there are registers to spare.
@@ -120,7 +142,7 @@ struct Tile {
                 Pack<T> keys[2 * CHUNKS][4];
 #pragma unroll
                 for (int i = 0; i < 8 * CHUNKS; i++) {
-                    keys[i / 4][i % 4] = load(p.keys, i % 4 * 8 + g, depth + i / 4 * 32 + PACK * t);
+                    keys[i / 4][i % 4] = load(p.keys, p.key_steps, i % 4 * 8 + g, depth + i / 4 * 32 + PACK * t);
                 }
 #pragma unroll
                 for (int step = 0; step < 2 * CHUNKS; step++) {
@@ -258,13 +280,13 @@ struct Tile {
 };
 
 // The grid has any size, so that one graph serves contexts of all lengths.
-template <typename T, int CHUNKS, bool ALIGNED>
+template <typename T, int CHUNKS, bool ALIGNED, bool BYTES = false>
 DEVICE void attend(const AttentionParams<T>& p) {
     TaskList list = p.tasks[0];
     Buffer<Task> tasks = p.heap.from(list.first).template as<Task>();
     u32 slices = (p.head_dim + CHUNKS * CHUNK - 1) / (CHUNKS * CHUNK), parts = p.kv_heads * slices;
     for (u32 work = blockIdx.x; work < list.count * parts; work += gridDim.x) {
-        Tile<T, CHUNKS, ALIGNED> tile{p, tasks[work / parts], work % parts / slices, work % slices};
+        Tile<T, CHUNKS, ALIGNED, BYTES> tile{p, tasks[work / parts], work % parts / slices, work % slices};
         tile.merge_warps(tile.gather());
         if (tile.task.splits > 1) tile.merge_splits();
     }
@@ -272,6 +294,7 @@ DEVICE void attend(const AttentionParams<T>& p) {
 
 KERNEL(attend_64, ATTENTION_THREADS, AttentionParams, attend, 1, true)
 KERNEL(attend_64_unaligned, ATTENTION_THREADS, AttentionParams, attend, 1, false)
+KERNEL(attend_64_bytes, ATTENTION_THREADS, AttentionParams, attend, 1, false, true)
 // Floats would not fit in the registers.
 ENTRY(attend_128_bf16, ATTENTION_THREADS, AttentionParams<bf16>, attend<bf16, 2, true>)
 ENTRY(attend_128_f16, ATTENTION_THREADS, AttentionParams<f16>, attend<f16, 2, true>)

@@ -14,6 +14,8 @@ typedef unsigned long long u64;
 constexpr u32 NONE = 0xffffffff;
 // Values in a pack.
 constexpr int PACK = 8;
+// In a KV cache of 8 bits, a byte stands for `(byte - ZERO_BYTE) * step`. Each head of a token has a step.
+constexpr int ZERO_BYTE = 128;
 
 // A stored number. All arithmetic is in float.
 struct bf16 {

@@ -14,6 +14,8 @@ struct RotaryParams {
     Rows<T> qkv, queries;
     // The cache. Where there are no values, the keys serve as them.
     Buffer<T> keys, values;
+    // If these exist, the cache has bytes: see `ZERO_BYTE`.
+    Buffer<float> key_steps, value_steps;
     Buffer<T> query_norm, key_norm, value_norm;
     Buffer<Position> positions;
     Buffer<float> frequencies;
@@ -37,10 +39,6 @@ DEVICE void rotate_and_store(const RotaryParams<T>& p) {
     Buffer<T> in =
         p.qkv[token].from((is_value && p.values_from_keys ? part - p.kv_heads : part) * p.head_dim);
     Buffer<T> weight = is_query ? p.query_norm : is_value ? p.value_norm : p.key_norm;
-    Buffer<T> out = is_query
-                        ? p.queries[token].from(part * p.head_dim)
-                        : (is_value ? p.values : p.keys)
-                              .from((u64(slot) * p.kv_heads + (part - p.heads) % p.kv_heads) * p.head_dim);
 
     Position at = p.positions.exists() ? p.positions[token] : Position{0, 0, 1.0f};
     float scale = is_query ? at.query_scale : 1.0f;
@@ -52,15 +50,32 @@ DEVICE void rotate_and_store(const RotaryParams<T>& p) {
     auto normed = [&](u32 i) { return in.get(i) * scale * (weight.exists() ? weight.get(i) : 1.0f); };
 
     u32 pairs = is_value ? 0 : p.pairs;
-    for (u32 i = lane_index(); i < pairs; i += WARP) {
-        // The angle is rounded to float, as in transformers. Whole turns come off in double.
-        double turns = double(float(at.position) * p.frequencies[at.frequencies + i]) * 0.15915494309189535;
-        float sine, cosine, first = normed(i) * p.factor, second = normed(i + pairs) * p.factor;
-        sincospif(2.0f * float(turns - rint(turns)), &sine, &cosine);
-        out.set(i, first * cosine - second * sine);
-        out.set(i + pairs, first * sine + second * cosine);
+    auto for_each_result = [&](auto use) {
+        for (u32 i = lane_index(); i < pairs; i += WARP) {
+            // The angle is rounded to float, as in transformers. Whole turns come off in double.
+            double turns = double(float(at.position) * p.frequencies[at.frequencies + i]) * 0.15915494309189535;
+            float sine, cosine, first = normed(i) * p.factor, second = normed(i + pairs) * p.factor;
+            sincospif(2.0f * float(turns - rint(turns)), &sine, &cosine);
+            use(i, first * cosine - second * sine);
+            use(i + pairs, first * sine + second * cosine);
+        }
+        for (u32 i = 2 * pairs + lane_index(); i < p.head_dim; i += WARP) use(i, normed(i));
+    };
+
+    Buffer<T> cache = is_value ? p.values : p.keys;
+    u64 head = u64(slot) * p.kv_heads + (part - p.heads) % p.kv_heads;
+    if (is_query || !p.key_steps.exists()) {
+        Buffer<T> out = is_query ? p.queries[token].from(part * p.head_dim) : cache.from(head * p.head_dim);
+        for_each_result([&](u32 i, float value) { out.set(i, value); });
+        return;
     }
-    for (u32 i = 2 * pairs + lane_index(); i < p.head_dim; i += WARP) out.set(i, normed(i));
+    // Above zero, so that a head of zeros has a step.
+    float largest = 1e-30f;
+    for_each_result([&](u32, float value) { largest = fmaxf(largest, fabsf(value)); });
+    float step = warp_reduce<Max>(largest) / 127;
+    if (lane_index() == 0) (is_value ? p.value_steps : p.key_steps)[head] = step;
+    Buffer<unsigned char> out = cache.template as<unsigned char>().from(head * p.head_dim);
+    for_each_result([&](u32 i, float value) { out[i] = fmaxf(rintf(value / step) + ZERO_BYTE, 0); });
 }
 
 KERNEL(rotate_and_store, 128, RotaryParams, rotate_and_store)

@@ -34,6 +34,7 @@ impl Buffer {
             Storage::Cpu(CpuStorage::BF16(values)) => values.as_ptr() as u64,
             Storage::Cpu(CpuStorage::F16(values)) => values.as_ptr() as u64,
             Storage::Cpu(CpuStorage::F32(values)) => values.as_ptr() as u64,
+            Storage::Cpu(CpuStorage::U8(values)) => values.as_ptr() as u64,
             Storage::Cpu(CpuStorage::U32(values)) => values.as_ptr() as u64,
             #[cfg(feature = "cuda")]
             Storage::Cuda(storage) => device_address(storage)?,
@@ -55,13 +56,14 @@ impl Buffer {
 
 #[cfg(feature = "cuda")]
 fn device_address(storage: &candle_core::CudaStorage) -> Result<u64> {
-    use candle_core::cuda_backend::CudaStorageSlice::{BF16, F16, F32, U32};
+    use candle_core::cuda_backend::CudaStorageSlice::{BF16, F16, F32, U8, U32};
     use cudarc::driver::DevicePtr;
 
     Ok(match &storage.slice {
         BF16(values) => values.device_ptr(values.stream()).0,
         F16(values) => values.device_ptr(values.stream()).0,
         F32(values) => values.device_ptr(values.stream()).0,
+        U8(values) => values.device_ptr(values.stream()).0,
         U32(values) => values.device_ptr(values.stream()).0,
         _ => bail!("no kernel takes this type"),
     })

@@ -1,20 +1,22 @@
 //! Prints the GFLOP/s and GB/s of the kernels, on data too large for the caches.
 //!
 //! `cargo bench -p tengen-kernels -- WORD...` runs the lines whose names hold every word.
-//! The word `avx512`, `avx2` or `portable` picks the instruction set.
+//! A word such as `avx2` or `portable` picks the instruction set, and `a16` rounds activations to 16 bits.
 
 use std::hint::black_box;
 use std::time::Instant;
 use std::{env, thread};
 
 use tengen_kernels::{
-    Attention, BLOCK_TOKENS, Coded, CodedRow, Codes, Element, Format, Isa, Kernels, KvCache, Layout, Offsets,
-    PackedMatrix, Rotary, Rows, Rule, Scan, ScanShape, ScanStates, Sequence, Span, Weights,
+    ActivationBits, Attention, BLOCK_TOKENS, Coded, CodedRow, Codes, Element, Format, Isa, Kernels, KvCache,
+    KvElement, KvLayout, Layout, Offsets, PackedMatrix, Rotary, Rows, Rule, Scan, ScanShape, ScanStates,
+    Sequence, Span, Weights,
 };
 
 /// The `[outputs, inputs]` of a layer's four products, and enough layers for about 250 MB.
-const MODELS: [(&str, [[usize; 2]; 4], usize); 3] = [
+const MODELS: [(&str, [[usize; 2]; 4], usize); 4] = [
     ("135M", [[960, 576], [576, 576], [3072, 576], [576, 1536]], 36),
+    ("360M", [[1600, 960], [960, 960], [5120, 960], [960, 2560]], 13),
     ("1.7B", [[6144, 2048], [2048, 2048], [16384, 2048], [2048, 8192]], 2),
     ("SigLIP", [[2304, 768], [768, 768], [3072, 768], [768, 3072]], 2),
 ];
@@ -53,7 +55,7 @@ impl Bench {
     fn linear(&self, format: &str, element: Element, quantization: Option<Format>) {
         for (model, shapes, layers) in MODELS {
             let mut matrices = Vec::new();
-            let batches: &[usize] = if model == "SigLIP" { &[1024] } else { &[1, 2, 4, 6, 16, 60, 256] };
+            let batches: &[usize] = if model == "SigLIP" { &[1024] } else { &[1, 2, 4, 6, 16, 32, 60, 256] };
             for rows in batches {
                 let name = format!("linear {model} {format} rows={rows}.");
                 if !self.wants(&name) {
@@ -78,10 +80,23 @@ impl Bench {
     }
 
     /// `count` sequences that each add `len` tokens to `context`, through 30 layers. No KV heads means a latent cache.
-    fn attention(&self, [heads, kv_heads, dim]: [usize; 3], count: usize, context: usize, len: usize) {
+    fn attention(&self, shape: [usize; 3], count: usize, context: usize, len: usize) {
+        for element in [KvElement::F16, KvElement::I8] {
+            self.attention_in(element, shape, [count, context, len]);
+        }
+    }
+
+    fn attention_in(
+        &self,
+        element: KvElement,
+        [heads, kv_heads, dim]: [usize; 3],
+        [count, context, len]: [usize; 3],
+    ) {
         let kind = if kv_heads == 0 { "latent".into() } else { kv_heads.to_string() };
-        let (name, stored) =
-            (format!("attention {heads}/{kind}x{dim} {count}x({context}+{len})"), (2 * kv_heads).max(1));
+        let (name, stored) = (
+            format!("attention {heads}/{kind}x{dim} {count}x({context}+{len}) {element:?}"),
+            (2 * kv_heads).max(1),
+        );
         if !self.wants(&name) {
             return;
         }
@@ -100,20 +115,20 @@ impl Bench {
             let sequences: Vec<_> = tables.map(|blocks| Sequence { start, len, blocks }).collect();
             black_box(self.kernels.attend(&qkv[..count * len * width], cache, &sequences, &attention));
         };
-        let cache = || {
-            if kv_heads == 0 {
-                KvCache::latent(blocks.len(), dim)
-            } else {
-                KvCache::new(blocks.len(), kv_heads, dim)
-            }
-        };
+        let layout = KvLayout { kv_heads: kv_heads.max(1), head_dim: dim, element, latent: kv_heads == 0 };
+        let cache = || KvCache::with_layout(blocks.len(), layout);
         let mut caches: Vec<_> = (0..30).map(|_| cache().expect("memory")).collect();
         for cache in &mut caches {
             step(cache, 0, BLOCK_TOKENS, &qkv);
             (1..blocks.len()).for_each(|block| cache.copy_block(0, block));
         }
         let flops = caches.len() * count * 4 * heads * dim * len * (context + len.div_ceil(2));
-        let bytes = caches.len() * count * 2 * stored * dim * (context + len);
+        let bytes = caches.len()
+            * count
+            * stored
+            * dim
+            * (context + len)
+            * if element == KvElement::I8 { 1 } else { 2 };
         self.report(&name, flops, bytes, || {
             caches.iter_mut().for_each(|cache| step(cache, context, len, &qkv))
         });
@@ -171,9 +186,10 @@ fn main() {
     let mut words: Vec<String> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let named = Isa::available().find(|isa| words.iter().any(|word| word == isa.name()));
     let isa = named.unwrap_or_else(Isa::detect);
-    words.retain(|word| word != isa.name());
+    let bits = if words.contains(&"a16".into()) { ActivationBits::Sixteen } else { ActivationBits::Eight };
+    words.retain(|word| word != isa.name() && word != "a16");
     let threads = thread::available_parallelism().map_or(1, usize::from);
-    let bench = Bench { kernels: Kernels::with_isa(threads, isa), words };
+    let bench = Bench { kernels: Kernels::with_isa(threads, isa).with_activation_bits(bits), words };
     println!("{threads} threads, {}", bench.kernels.isa().name());
     bench.linear("bf16", Element::Bf16, None);
     bench.linear("fp16", Element::F16, None);
@@ -192,7 +208,9 @@ fn main() {
     for (count, context, len) in [(1, 100, 1), (1, 4000, 1), (16, 160, 1), (1, 0, 512), (1, 1400, 64)] {
         bench.attention([9, 3, 64], count, context, len);
     }
-    bench.attention([32, 32, 64], 1, 1000, 1);
+    for (count, context, len) in [(1, 1000, 1), (16, 100, 1), (1, 0, 512)] {
+        bench.attention([32, 32, 64], count, context, len);
+    }
     bench.attention([32, 8, 128], 1, 1000, 1);
     for (context, len) in [(4000, 1), (1400, 64)] {
         bench.attention([20, 0, 576], 1, context, len);

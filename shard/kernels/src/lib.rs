@@ -15,11 +15,13 @@ mod simd;
 
 use std::sync::{Mutex, OnceLock};
 
-pub use attention::{Attention, BLOCK_TOKENS, KvCache, QkNorm, Rotary, Sequence, Variant};
+pub use attention::{
+    Attention, BLOCK_TOKENS, KvCache, KvElement, KvLayout, QkNorm, Rotary, Sequence, Variant,
+};
 pub use elementwise::Activation;
 pub use matmul::{
-    Coded, CodedRow, Codes, Element, Format, Layout, Offsets, PADDING, PANEL, PackedMatrix, PanelMap,
-    Quantization, Quantizer, Rows, SectionParts, Weights, pack_panel,
+    ActivationBits, Coded, CodedRow, Codes, Element, Format, Layout, Offsets, PADDING, PANEL, PackedMatrix,
+    PanelMap, Quantization, Quantizer, Rows, SectionParts, Weights, pack_panel,
 };
 pub use memory::OutOfMemory;
 pub use recurrent::{Convolution, ConvolutionStates, Rule, Scan, ScanShape, ScanStates, Span};
@@ -29,6 +31,7 @@ pub use simd::Isa;
 pub struct Kernels {
     pool: pool::Pool,
     isa: Isa,
+    activation_bits: ActivationBits,
     arena: Mutex<memory::Arena>,
 }
 
@@ -40,7 +43,16 @@ impl Kernels {
 
     pub fn with_isa(threads: usize, isa: Isa) -> Self {
         memory::keep_freed_buffers();
-        Self { pool: pool::Pool::new(threads), isa, arena: Mutex::default() }
+        Self {
+            pool: pool::Pool::new(threads),
+            isa,
+            activation_bits: ActivationBits::default(),
+            arena: Mutex::default(),
+        }
+    }
+
+    pub fn with_activation_bits(self, activation_bits: ActivationBits) -> Self {
+        Self { activation_bits, ..self }
     }
 
     pub fn threads(&self) -> usize {

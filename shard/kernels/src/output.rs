@@ -8,7 +8,7 @@ use std::slice;
 use crate::pool::Pool;
 
 /// Less work than this is not worth another thread's time.
-const TASK_ELEMENTS: usize = 4096;
+pub(crate) const TASK_ELEMENTS: usize = 4096;
 
 /// A mutable buffer that several threads write, each to parts that no other touches.
 pub(crate) struct SharedMut<'a, T> {

@@ -25,11 +25,17 @@ pub struct Portable {
     pub threads: usize,
     /// Whether flash attention may be called, in a build that has it.
     pub flash: bool,
+    /// Whether the KV cache has 8 bits, and not the type of activations.
+    pub byte_cache: bool,
 }
 
 impl Portable {
     pub fn new(device: Device, dtype: DType, threads: usize) -> Self {
-        Self { device, dtype, threads, flash: false }
+        Self { device, dtype, threads, flash: false, byte_cache: false }
+    }
+
+    pub(super) fn pages(&self, shape: KvShape) -> Result<Pages> {
+        Pages::new(shape, self.capabilities().kv_dtype, &self.device, self.flash)
     }
 
     /// Quantized weights become floats.
@@ -65,7 +71,7 @@ impl Ops for Portable {
         Capabilities {
             name: "portable".into(),
             keeps_weight_type: false,
-            kv_dtype: self.dtype,
+            kv_dtype: if self.byte_cache { DType::U8 } else { self.dtype },
             max_blocks: Pages::max_blocks,
             cuda_kernels: false,
             cheap_step_tokens,
@@ -86,7 +92,7 @@ impl Ops for Portable {
     }
 
     fn kv_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>> {
-        Ok(Box::new(Pages::new(shape, self.dtype, &self.device, self.flash)?))
+        Ok(Box::new(self.pages(shape)?))
     }
 
     fn states(&self, shape: StateShape, count: usize) -> Result<Box<dyn States>> {

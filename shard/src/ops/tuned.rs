@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 use candle_core::{D, DType, Device, Tensor};
-use tengen_kernels::{self as kernels, Isa, Kernels, PackedMatrix};
+use tengen_kernels::{self as kernels, Kernels, KvElement, KvLayout, PackedMatrix};
 use tengen_proto::BlockId;
 
 use super::host::{read, read_all, read_optional};
@@ -13,13 +13,26 @@ use super::{
     Activation, Attention, Bias, CHEAP_TOKENS_ON_CPU, Capabilities, Clamp, Gate, KvCache, KvKind, KvShape,
     Linear, Ops, Pass, Rotary, Sequence, StateShape, States, Tokens, Weights,
 };
+use crate::options::KvCacheType;
 
-pub struct Tuned(Rc<Kernels>);
+pub struct Tuned {
+    kernels: Rc<Kernels>,
+    cache_type: KvCacheType,
+}
 
 impl Tuned {
+    #[cfg(test)]
     pub fn new(threads: usize) -> Self {
-        Self(Rc::new(Kernels::new(threads)))
+        Self::with_kernels(Kernels::new(threads), KvCacheType::Auto)
     }
+
+    pub fn with_kernels(kernels: Kernels, cache_type: KvCacheType) -> Self {
+        Self { kernels: Rc::new(kernels), cache_type }
+    }
+}
+
+fn rms_norm(kernels: &Kernels, x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
+    shaped(read([x, weight], |[x, weight]| kernels.rms_norm(x, weight, eps))?, x, weight.elem_count())
 }
 
 /// `values` in the shape of `input`, except that its rows are `width` long.
@@ -38,9 +51,13 @@ fn pairwise(x: &Tensor, y: &Tensor, combine: impl Fn(f32, f32) -> f32) -> Result
 impl Ops for Tuned {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
-            name: format!("tuned ({})", Isa::detect().name()),
+            name: format!("tuned ({})", self.kernels.isa().name()),
             keeps_weight_type: true,
-            kv_dtype: DType::F16,
+            kv_dtype: match self.cache_type {
+                KvCacheType::Auto => DType::F16,
+                KvCacheType::Int8 => DType::U8,
+                KvCacheType::Float32 => DType::F32,
+            },
             max_blocks: |_, _| u32::MAX as usize,
             cuda_kernels: false,
             cheap_step_tokens: CHEAP_TOKENS_ON_CPU,
@@ -57,21 +74,29 @@ impl Ops for Tuned {
     }
 
     fn linear(&self, parts: &[Weights], bias: Bias) -> Result<Box<dyn Linear>> {
-        Ok(Box::new(Packed { kernels: self.0.clone(), matrix: self.0.pack_weights(parts)?, bias }))
+        Ok(Box::new(Packed {
+            kernels: self.kernels.clone(),
+            matrix: self.kernels.pack_weights(parts)?,
+            bias,
+        }))
     }
 
     fn kv_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>> {
-        let layer = |_| match shape.kind {
-            KvKind::Plain => kernels::KvCache::new(shape.blocks, shape.kv_heads, shape.head_dim),
-            KvKind::Latent => kernels::KvCache::latent(shape.blocks, shape.head_dim),
-            KvKind::Sharp => kernels::KvCache::scaled(shape.blocks, shape.kv_heads, shape.head_dim),
+        let element = match self.cache_type {
+            KvCacheType::Auto if shape.kind == KvKind::Sharp => KvElement::I16,
+            KvCacheType::Auto => KvElement::F16,
+            KvCacheType::Int8 => KvElement::I8,
+            KvCacheType::Float32 => KvElement::F32,
         };
+        let KvShape { kv_heads, head_dim, kind, .. } = shape;
+        let layout = KvLayout { kv_heads, head_dim, element, latent: kind == KvKind::Latent };
+        let layer = |_| kernels::KvCache::with_layout(shape.blocks, layout);
         let layers = (0..shape.layers).map(layer).collect::<Result<_, _>>()?;
-        Ok(Box::new(Cache { kernels: self.0.clone(), layers, shape }))
+        Ok(Box::new(Cache { kernels: self.kernels.clone(), layers, shape }))
     }
 
     fn states(&self, shape: StateShape, count: usize) -> Result<Box<dyn States>> {
-        Ok(Box::new(TunedStates::new(self.0.clone(), shape, count)?))
+        Ok(Box::new(TunedStates::new(self.kernels.clone(), shape, count)?))
     }
 
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
@@ -87,24 +112,25 @@ impl Ops for Tuned {
     }
 
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
-        shaped(read([x, weight], |[x, weight]| self.0.rms_norm(x, weight, eps))?, x, weight.elem_count())
+        rms_norm(&self.kernels, x, weight, eps)
     }
 
     fn layer_norm(&self, x: &Tensor, weight: &Tensor, bias: &Tensor, eps: f32) -> Result<Tensor> {
-        let normed = read([x, weight, bias], |[x, weight, bias]| self.0.layer_norm(x, weight, bias, eps))?;
+        let normed =
+            read([x, weight, bias], |[x, weight, bias]| self.kernels.layer_norm(x, weight, bias, eps))?;
         shaped(normed, x, weight.elem_count())
     }
 
     fn activate(&self, x: &Tensor, activation: Activation) -> Result<Tensor> {
-        shaped(read([x], |[x]| self.0.activate(x, activation))?, x, x.dim(D::Minus1)?)
+        shaped(read([x], |[x]| self.kernels.activate(x, activation))?, x, x.dim(D::Minus1)?)
     }
 
     fn gated(&self, gate_up: &dyn Linear, x: &Tensor, gate: Gate) -> Result<Tensor> {
         let x = gate_up.apply(x)?;
         let width = x.dim(D::Minus1)? / 2;
         let gated = read([&x], |[x]| match gate {
-            Gate::Plain(activation) => self.0.gated(x, width, activation),
-            Gate::Clamped(Clamp { slope, limit }) => self.0.gated_clamped(x, width, slope, limit),
+            Gate::Plain(activation) => self.kernels.gated(x, width, activation),
+            Gate::Clamped(Clamp { slope, limit }) => self.kernels.gated_clamped(x, width, slope, limit),
         })?;
         shaped(gated, &x, width)
     }
@@ -114,18 +140,18 @@ impl Ops for Tuned {
         let sums = read_all(parts, |parts| {
             let rows: Vec<_> = parts.iter().flat_map(|part| part.chunks_exact(width)).collect();
             let terms: Vec<_> = terms.iter().map(|&(weight, row)| (rows[row as usize], weight)).collect();
-            self.0.weighted_sums(&terms, each, width)
+            self.kernels.weighted_sums(&terms, each, width)
         })?;
         Ok(Tensor::from_vec(sums, ((), width), &Device::Cpu)?)
     }
 
     fn attend_dense(&self, qkv: &Tensor, heads: usize, scale: f32) -> Result<Tensor> {
         let width = qkv.dims2()?.1 / 3;
-        shaped(read([qkv], |[qkv]| self.0.attend_dense(qkv, heads, width / heads, scale))??, qkv, width)
+        shaped(read([qkv], |[qkv]| self.kernels.attend_dense(qkv, heads, width / heads, scale))??, qkv, width)
     }
 
     fn each(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
-        self.0.map(count, task);
+        self.kernels.map(count, task);
     }
 }
 
@@ -187,8 +213,7 @@ impl Pass for Step<'_> {
         let Cache { kernels, layers, shape } = self.cache;
         let KvShape { heads, head_dim, window, .. } = *shape;
         let tables = rope.map(|rope| self.ropes[rope].tables(&Device::Cpu, DType::F32)).transpose()?;
-        let qkv = attention
-            .complete(qkv, *shape, tables, |x, weight| Tuned(kernels.clone()).rms_norm(x, weight, eps))?;
+        let qkv = attention.complete(qkv, *shape, tables, |x, weight| rms_norm(kernels, x, weight, eps))?;
         let (angles, norms) =
             (tables.map(|t| (&t.cos, &t.sin)).unzip(), qk_norm.map(|[query, key]| (query, key)).unzip());
         let tensors = [Some(&qkv), angles.0, angles.1, norms.0, norms.1, sinks];

@@ -25,6 +25,7 @@ use tengen_proto::{Encode, Encoded, InfoResponse, SlotId, StepRequest, StepRespo
 
 use self::graphs::Graphs;
 use self::validate::Limits;
+use crate::backend::WeightKind;
 use crate::budget::Budget;
 use crate::collective::Collective;
 use crate::config::Config;
@@ -116,7 +117,12 @@ impl Worker {
         let is_quantized = has_codes && (config.prequantized.is_some() || !folder.is_gguf());
         let budget = options.quantize.map(|flag| flag.budget(is_quantized)).transpose()?.flatten();
         let opened = options.device.open(split.rank, config.stored, config.overflows_f16)?;
-        let ops = backend::choose(&opened, options, &config, split, has_codes || budget.is_some())?;
+        let kind = match has_codes || budget.is_some() {
+            false => WeightKind::Floats,
+            true if folder.is_gguf() || budget.is_some() => WeightKind::QuantizedForBytes,
+            true => WeightKind::Quantized,
+        };
+        let ops = backend::choose(&opened, options, &config, split, kind)?;
         let (capabilities, gpu) = (ops.capabilities(), opened.gpu);
         if let Some(gpu) = &gpu {
             gpu.trim()?;

@@ -169,7 +169,8 @@ impl Worker {
     fn log_caches(&self, Counts { blocks, window_blocks, states, snapshots }: Counts, units: Units) {
         let (rank, tokens) = (self.split.rank, blocks * BLOCK_TOKENS);
         let size = Bytes(blocks as u64 * units.block + window_blocks as u64 * units.window_block);
-        tracing::info!("Rank {rank} has a KV cache of {tokens} tokens, {size} when full");
+        let bits = 8 * self.capabilities.kv_dtype.size_in_bytes();
+        tracing::info!("Rank {rank} has a KV cache of {tokens} tokens, {size} when full, in {bits} bits");
         if states > 0 {
             let size = Bytes(units.state);
             tracing::info!(

@@ -6,6 +6,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use tengen_proto::BlockId;
 
+use super::scores::BlockScores;
+
 /// Names a full block's contents: its tokens and images, and everything before them.
 pub type BlockHash = [u8; 32];
 
@@ -13,6 +15,7 @@ pub type BlockHash = [u8; 32];
 struct Block {
     holders: u32,
     hash: Option<BlockHash>,
+    scores: Option<BlockScores>,
     /// Whether some holder has expected a prefix hit on it. If not, it is cached only as a spare.
     kept: bool,
     /// Whether several prompts go on from it, so that none may make it a spare.
@@ -100,6 +103,15 @@ impl BlockPool {
 
     pub fn is_published(&self, id: BlockId) -> bool {
         self.touched[id.0 as usize].hash.is_some()
+    }
+
+    pub fn scores(&self, id: BlockId) -> Option<&BlockScores> {
+        self.touched[id.0 as usize].scores.as_ref()
+    }
+
+    /// They last until the block is allocated again.
+    pub fn keep_scores(&mut self, id: BlockId, scores: BlockScores) {
+        self.block(id).scores = Some(scores);
     }
 
     /// Adds a holder to a block that is held or cached.

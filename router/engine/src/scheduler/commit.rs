@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tengen_proto::{BLOCK_TOKENS, Forward, Row, RowOutput, Token};
 
+use super::scores::BlockScores;
 use super::state::{State, Tail};
 use super::{Scheduler, SequenceId, Update};
 use crate::{Event, Finish};
@@ -47,7 +48,9 @@ impl Scheduler {
         }
         if drafted > 0 {
             let accepted = output.tokens.len() - 1;
-            sequence.drafter.record_accepted(accepted);
+            if sequence.proposal.is_empty() {
+                sequence.drafter.record_accepted(accepted);
+            }
             self.counts.drafted_tokens += drafted as u64;
             self.counts.accepted_tokens += accepted as u64;
         }
@@ -56,6 +59,8 @@ impl Scheduler {
             let known = scores.len() - start;
             scores.extend(output.scores.into_iter().skip(known));
         }
+        let filled = start / BLOCK_TOKENS..sequence.computed / BLOCK_TOKENS;
+        let block_scores = filled.map_while(|block| sequence.block_scores(block)).collect();
         let mut finished = false;
         if sequence.generated() == 0 && sequence.computed + 1 >= sequence.request.prompt.len() {
             finished = sequence.request.max_tokens == 0;
@@ -64,7 +69,7 @@ impl Scheduler {
         for token in output.tokens {
             finished = finished || self.append(index, token);
         }
-        self.publish(index, start);
+        self.publish(index, start, block_scores);
         self.snapshot(index, row);
         self.slide_window(index);
         let sequence = &self.sequences[index];
@@ -115,6 +120,7 @@ impl Scheduler {
         let sequence = &mut self.sequences[index];
         sequence.computed = sequence.tokens.len();
         Arc::make_mut(&mut sequence.tokens).push(token.id);
+        sequence.proposal.clear();
         let finish = if sequence.request.eos_ids.contains(&token.id) {
             Some(Finish::Eos)
         } else {
@@ -125,8 +131,8 @@ impl Scheduler {
         finish.is_some()
     }
 
-    /// Offers the blocks that a row from `start` has filled to the prefix cache.
-    fn publish(&mut self, index: usize, start: usize) {
+    /// Offers the blocks that a row from `start` has filled to the prefix cache, with the scores of the first ones.
+    fn publish(&mut self, index: usize, start: usize, scores: Vec<BlockScores>) {
         let sequence = &mut self.sequences[index];
         sequence.reached = sequence.reached.max(sequence.computed);
         if self.settings.prefix_caching {
@@ -136,6 +142,9 @@ impl Scheduler {
                 if let Some(id) = sequence.window.block_mut(block) {
                     *id = self.window_blocks.publish(*id, hash);
                 }
+            }
+            for (&block, scores) in sequence.blocks[start / BLOCK_TOKENS..].iter().zip(scores) {
+                self.blocks.keep_scores(block, scores);
             }
         }
     }

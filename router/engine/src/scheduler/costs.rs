@@ -70,6 +70,11 @@ impl StepCosts {
         self.cost.units(start, tokens)
     }
 
+    /// For a token at position 0, or 0 before any has been measured.
+    pub fn token_seconds(&self) -> f64 {
+        self.tokens.0.unwrap_or(0.0)
+    }
+
     /// What is left for prompts in a step that spends `decode_units` on decoding, and never less than that.
     pub fn budget(&self, target: Target, decode_units: f64, max_tokens: usize) -> Budget {
         let [least, most] = [target.min_seconds, target.seconds].map(|seconds| self.tokens.units_in(seconds));

@@ -23,7 +23,9 @@ pub struct Drafter {
 impl Drafter {
     /// Up to `most` tokens that may follow `tokens`, which only ever grows between calls.
     pub fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<u32> {
-        let Some((matched, source)) = self.longest_match(tokens) else { return Vec::new() };
+        let Some((matched, source)) = (most > 0).then(|| self.longest_match(tokens)).flatten() else {
+            return Vec::new();
+        };
         let length = (matched + 1).saturating_sub(NGRAM + self.backoff);
         tokens[source..].iter().copied().cycle().take(length.min(most)).collect()
     }

@@ -69,18 +69,27 @@ impl Scheduler {
         granted
     }
 
-    fn draft(&mut self, index: usize, room: usize, forward: &mut Forward) -> Vec<u32> {
-        let sequence = &mut self.sequences[index];
+    /// The longest draft that a sequence can take, within `room`.
+    pub(super) fn longest_draft(&self, index: usize, room: usize) -> usize {
+        let sequence = &self.sequences[index];
         let tokens_left = sequence.request.max_tokens - sequence.generated();
-        let mut most = room.min(self.settings.speculate).min(tokens_left.saturating_sub(1));
+        let mut most = if sequence.constrained { 0 } else { room.min(tokens_left.saturating_sub(1)) };
         if let Some(longest) = self.settings.long_rope_after.filter(|_| !sequence.long_rope) {
             // A draft beyond that would be checked with the wrong factors.
             most = most.min(longest.saturating_sub(sequence.tokens.len()));
         }
-        if most == 0 || sequence.constrained {
-            return Vec::new();
+        most
+    }
+
+    fn draft(&mut self, index: usize, room: usize, forward: &mut Forward) -> Vec<u32> {
+        let (most, sequence) = (self.longest_draft(index, room), &mut self.sequences[index]);
+        let mut draft = match &sequence.proposal[..] {
+            [] => sequence.drafter.draft(&sequence.tokens, most.min(self.settings.speculate)),
+            proposal => proposal[..most.min(proposal.len())].to_vec(),
+        };
+        if draft.is_empty() {
+            return draft;
         }
-        let mut draft = sequence.drafter.draft(&sequence.tokens, most);
         let start = sequence.tokens.len();
         draft.truncate(self.reserve_available(index, start + draft.len(), forward).0 - start);
         draft

@@ -48,6 +48,7 @@ impl Scheduler {
         sequence.release_blocks(sequence.computed / BLOCK_TOKENS, &mut self.blocks);
         sequence.blocks.extend(hits);
         sequence.computed = sequence.blocks.len() * BLOCK_TOKENS;
+        sequence.take_scores(&self.blocks);
 
         let window = sequence.window.before(sequence.computed);
         let window = window.filter_map(|block| self.window_blocks.take(&sequence.hash(block))).collect();

@@ -18,7 +18,9 @@ mod ledger;
 mod meetings;
 mod preempt;
 mod prompts;
+mod proposals;
 mod recurrent;
+mod scores;
 mod sequence;
 mod shares;
 mod state;
@@ -40,6 +42,7 @@ use self::groups::Pool;
 use self::images::{ImageHash, ImagePool};
 use self::ledger::Ledger;
 pub use self::ledger::{CallId, CallerId, Owner};
+pub use self::proposals::{Wish, Wishes};
 use self::sequence::Sequence;
 pub use self::sequence::{Request, SequenceId};
 use self::state::{State, Tail};
@@ -51,7 +54,7 @@ pub struct Settings {
     pub slots: u32,
     pub max_prefill_tokens: usize,
     pub prefix_caching: bool,
-    /// The longest draft.
+    /// The longest draft that is looked up in the context.
     pub speculate: usize,
     /// The most decode and draft tokens in a step. Past this, a draft costs as much as it can save.
     pub cheap_tokens: usize,
@@ -59,6 +62,7 @@ pub struct Settings {
     pub image_token_bytes: usize,
     /// The model's parameter count.
     pub parameters: u64,
+    pub vocab_size: u32,
     pub groups: Groups,
     /// A sequence of more tokens than this takes longrope's long factors.
     pub long_rope_after: Option<usize>,

@@ -10,6 +10,7 @@ use super::blocks::{BlockHash, BlockPool};
 use super::draft::Drafter;
 use super::groups::Pool;
 use super::ledger::Owner;
+use super::scores::BlockScores;
 use super::state::{State, Tail};
 use super::window::Window;
 use crate::Image;
@@ -99,6 +100,8 @@ pub struct Sequence {
     pub reached: usize,
     pub cached_tokens: usize,
     pub drafter: Drafter,
+    /// What a draft model expects to follow `tokens`.
+    pub proposal: Vec<u32>,
     hashes: Vec<BlockHash>,
 }
 
@@ -134,6 +137,7 @@ impl Sequence {
             reached: 0,
             cached_tokens: 0,
             drafter: Drafter::default(),
+            proposal: Vec::new(),
             hashes: Vec::new(),
             request,
         }
@@ -210,10 +214,28 @@ impl Sequence {
         self.request.images.iter().filter(is_ahead).map(|image| image.chunk.pixels.len()).sum()
     }
 
-    /// The indexes of the blocks that it lacks and could take from the cache. Those whose logits it needs are left out.
+    /// The indexes of the blocks that it lacks and could take from the cache. One token is always left to compute.
     pub fn reusable_blocks(&self) -> Range<usize> {
-        let first_logits = self.scores.as_ref().map_or(self.tokens.len() - 1, Vec::len);
-        self.computed / BLOCK_TOKENS..first_logits / BLOCK_TOKENS
+        self.computed / BLOCK_TOKENS..(self.goal() - 1) / BLOCK_TOKENS
+    }
+
+    /// Whether it wants scores from the positions of block `index` that it does not have.
+    fn lacks_scores(&self, index: usize) -> bool {
+        self.scores.as_ref().is_some_and(|scores| scores.len() < (index + 1) * BLOCK_TOKENS)
+    }
+
+    /// Those of block `index`, if it has them all.
+    pub fn block_scores(&self, index: usize) -> Option<BlockScores> {
+        let scores = self.scores.as_ref()?.get(index * BLOCK_TOKENS..(index + 1) * BLOCK_TOKENS)?;
+        Some(BlockScores { scores: scores.into(), top: self.sampling.top_logprobs })
+    }
+
+    /// Takes the scores that it lacks from the cached blocks that it holds.
+    pub fn take_scores(&mut self, pool: &BlockPool) {
+        let Some(scores) = &mut self.scores else { return };
+        let (first, known) = (scores.len() / BLOCK_TOKENS, scores.len() % BLOCK_TOKENS);
+        let kept = self.blocks.iter().skip(first).filter_map(|&block| pool.scores(block));
+        scores.extend(kept.flat_map(|kept| kept.with_top(self.sampling.top_logprobs)).skip(known));
     }
 
     /// The hash of a block that `tokens` fills.
@@ -239,9 +261,16 @@ impl Sequence {
         self.hashes[index]
     }
 
-    /// The cached blocks that continue what it has computed.
+    /// The cached blocks that continue what it has computed, and have the scores that it wants.
     pub fn cache_hits(&mut self, pool: &BlockPool) -> Vec<BlockId> {
-        self.reusable_blocks().map_while(|index| pool.find(&self.hash(index))).collect()
+        let reusable = self.reusable_blocks();
+        let hit = |index| {
+            let block = pool.find(&self.hash(index))?;
+            let next = self.request.prompt.get((index + 1) * BLOCK_TOKENS).copied();
+            (!self.lacks_scores(index) || pool.scores(block)?.serve(next, self.sampling.top_logprobs))
+                .then_some(block)
+        };
+        reusable.map_while(hit).collect()
     }
 
     /// Gives back all blocks from index `keep` on, last first, so that a prefix is evicted last.

@@ -6,11 +6,10 @@ mod store;
 
 use std::ops::Range;
 
-pub use cache::{BLOCK_TOKENS, KvCache};
+pub use cache::{BLOCK_TOKENS, KvCache, KvElement, KvLayout};
 
-use self::cache::Format;
 use self::segment::{Pages, Partials, SEGMENT};
-use crate::matmul::dense::{F16, I16};
+use crate::matmul::dense::{F16, F32, I8, I16, Line};
 use crate::matmul::{TILE_ROWS, even_pieces};
 use crate::output::SharedMut;
 use crate::simd::{Simd, with_simd};
@@ -102,31 +101,39 @@ impl Job<'_> {
 
     #[inline(always)]
     fn attend<S: Simd>(&self, s: S, task: &Task, segments: Range<usize>) -> Partials {
+        match self.cache.layout.element {
+            KvElement::F32 => self.attend_lines::<S, F32>(s, task, segments),
+            KvElement::F16 => self.attend_lines::<S, F16>(s, task, segments),
+            KvElement::I16 => self.attend_lines::<S, I16>(s, task, segments),
+            KvElement::I8 => self.attend_lines::<S, I8>(s, task, segments),
+        }
+    }
+
+    #[inline(always)]
+    fn attend_lines<S: Simd, L: Line>(&self, s: S, task: &Task, segments: Range<usize>) -> Partials {
         let (dim, width) = (self.cache.layout.head_dim, self.cache.layout.padded_dim());
-        let pages = Pages { cache: self.cache, blocks: task.sequence.blocks, head: task.kv_head };
         let queries = &self.queries[(task.kv_head * self.tokens + task.first_token) * self.group * dim..];
         let visible: Vec<_> = task.rows.clone().map(|row| self.visible(task, row)).collect();
         let (mut merged, mut latest) = (Partials::new(visible.len(), width), Partials::new(TILE_ROWS, width));
-        let scaled = self.cache.layout.format == Format::Scaled;
         let Scores(scores) = &mut Scores([0.0; TILE_ROWS * SEGMENT]);
-        for base in segments.map(|segment| segment * SEGMENT) {
+        let Sequence { start, len, blocks } = *task.sequence;
+        let blocks = &blocks[..(start + len).div_ceil(BLOCK_TOKENS)];
+        for segment in segments {
+            let (pages, base) =
+                (Pages::<L>::new(self.cache, blocks, task.kv_head, segment), segment * SEGMENT);
             for tile in even_pieces(0..visible.len(), TILE_ROWS) {
                 let mut clipped = [const { 0..0 }; TILE_ROWS];
                 for (clipped, range) in clipped.iter_mut().zip(&visible[tile.clone()]) {
-                    *clipped = range.start.max(base)..range.end.min(base + SEGMENT);
+                    *clipped = range.start.saturating_sub(base)..range.end.saturating_sub(base).min(SEGMENT);
                 }
                 let queries = &queries[(task.rows.start + tile.start) * dim..];
                 let visible = &clipped[..tile.len()];
                 macro_rules! tile_of_height {
                     ($($rows:literal)*) => {
                         match tile.len() {
-                            $($rows if scaled => s.enable(
+                            $($rows => s.enable(
                                 #[inline(always)]
-                                || pages.attend::<S, I16, $rows>(s, queries, base, visible, scores, &mut latest),
-                            ),
-                            $rows => s.enable(
-                                #[inline(always)]
-                                || pages.attend::<S, F16, $rows>(s, queries, base, visible, scores, &mut latest),
+                                || pages.attend::<S, $rows>(s, queries, visible, scores, &mut latest),
                             ),)*
                             _ => unreachable!("the tile is too high"),
                         }
@@ -210,7 +217,7 @@ impl Kernels {
         assert!(heads > 0 && heads.is_multiple_of(kv_heads), "the heads do not form equal groups");
         let stored_heads = if queries_only {
             0
-        } else if cache.layout.format == Format::Latent {
+        } else if cache.layout.latent {
             kv_heads
         } else {
             2 * kv_heads

@@ -4,17 +4,17 @@
 //! the work was cut.
 
 use std::ops::Range;
+use std::ptr;
 
-use bytemuck::cast_slice;
-
-use super::cache::{Format, rescale};
+use super::cache::{Page, rescale};
 use super::{BLOCK_TOKENS, KvCache};
-use crate::matmul::dense::{F16, Line, Operands};
+use crate::matmul::dense::{Line, Operands};
 use crate::matmul::{PANEL, Prefetch, Sums, fits};
 use crate::simd::{Simd, math};
 
 /// Positions in a segment. A tile's scores for it fit the first-level cache.
 pub(super) const SEGMENT: usize = 256;
+const SEGMENT_PAGES: usize = SEGMENT / BLOCK_TOKENS;
 
 /// A softmax-weighted sum that is not yet divided by its total weight.
 pub(super) struct Partials {
@@ -60,38 +60,37 @@ impl Partials {
     }
 }
 
-/// The pages of one KV head of one sequence.
-#[derive(Clone, Copy)]
-pub(super) struct Pages<'a> {
-    pub cache: &'a KvCache,
-    pub blocks: &'a [u32],
-    pub head: usize,
+/// The pages of one KV head of one sequence that a segment lies in. `L` is a line of the cache's element.
+pub(super) struct Pages<'a, L> {
+    cache: &'a KvCache,
+    /// Counted from the segment's start. Those past the sequence's end are empty.
+    pages: [Page<'a, L>; SEGMENT_PAGES],
+    /// For each, the keys that are likely to be read a segment later: this head's, or the next one's.
+    later_keys: [*const L; SEGMENT_PAGES],
 }
 
-impl Pages<'_> {
+impl<'a, L: Line> Pages<'a, L> {
     #[inline(always)]
-    fn page(&self, index: usize) -> (&[F16], &[F16]) {
-        self.cache.page(self.blocks[index], self.head)
-    }
-
-    /// The keys that are likely to be read a segment after page `index`: this head's, or the next one's.
-    #[inline(always)]
-    fn keys_after(&self, index: usize) -> *const F16 {
-        let pages = SEGMENT / BLOCK_TOKENS;
-        match self.blocks.get(index + pages) {
-            Some(&block) => self.cache.page(block, self.head).0.as_ptr(),
-            None => self.page(index % pages).1.as_ptr_range().end,
+    pub fn new(cache: &'a KvCache, blocks: &[u32], head: usize, segment: usize) -> Self {
+        let blank = Page { keys: &[], values: &[], sizes: &[] };
+        let mut own = Self { cache, pages: [blank; _], later_keys: [ptr::null(); _] };
+        for (index, &block) in blocks[segment * SEGMENT_PAGES..].iter().take(SEGMENT_PAGES).enumerate() {
+            own.pages[index] = cache.page(block, head);
+            own.later_keys[index] = match blocks.get((segment + 1) * SEGMENT_PAGES + index) {
+                Some(&block) => cache.page(block, head).keys.as_ptr(),
+                None => cache.page::<L>(blocks[index], head).sizes.as_ptr_range().end.cast(),
+            };
         }
+        own
     }
 
-    /// Attends with one row of `queries` for each range in `visible`, all of which lie in the
-    /// segment that starts at `base`. Some may be empty. `L` is `I16` for a scaled cache, and else `F16`.
+    /// Attends with one row of `queries` for each range in `visible`, which count from the segment's start.
+    /// Some may be empty.
     #[inline(always)]
-    pub fn attend<S: Simd, L: Line, const ROWS: usize>(
+    pub fn attend<S: Simd, const ROWS: usize>(
         &self,
         s: S,
         queries: &[f32],
-        base: usize,
         visible: &[Range<usize>],
         scores: &mut [f32],
         out: &mut Partials,
@@ -99,32 +98,32 @@ impl Pages<'_> {
         let seen = visible.iter().filter(|range| !range.is_empty());
         let first = seen.clone().map(|range| range.start / BLOCK_TOKENS).min().unwrap_or(0);
         let end = seen.map(|range| range.end.div_ceil(BLOCK_TOKENS)).max().unwrap_or(0);
-        let origin = base.max(first * BLOCK_TOKENS);
+        let origin = first * BLOCK_TOKENS;
 
         // To keep memory busy, scoring prefetches the values, and summing them prefetches the next keys.
         if const { fits::<S>(ROWS, 2) } {
-            self.score::<S, L, ROWS, 2>(s, queries, first..end, scores);
+            self.score::<S, ROWS, 2>(s, queries, first..end, scores);
         } else {
-            self.score::<S, L, ROWS, 1>(s, queries, first..end, scores);
+            self.score::<S, ROWS, 1>(s, queries, first..end, scores);
         }
 
-        let scaled = if self.cache.layout.format == Format::Scaled { first..end } else { 0..0 };
-        let sizes = || self.blocks[scaled.clone()].iter().map(|block| self.cache.sizes(*block, self.head));
+        let parts = self.cache.layout.element.parts().unwrap_or(1.0);
+        let sizes = || self.pages[first..end].iter().map_while(|page| page.sizes.first());
         for ((scores, range), peak) in scores.chunks_exact_mut(SEGMENT).zip(visible).zip(&mut out.peaks) {
             let scores = &mut scores[..(end - first) * BLOCK_TOKENS];
-            for (scores, (keys, _)) in scores.chunks_exact_mut(BLOCK_TOKENS).zip(sizes()) {
-                rescale(s, scores, keys);
+            for (scores, [keys, _]) in scores.chunks_exact_mut(BLOCK_TOKENS).zip(sizes()) {
+                rescale(s, scores, keys, parts);
             }
             *peak = match range.is_empty() {
                 true => (f32::NEG_INFINITY, 0.0),
                 false => softmax(s, scores, range.start - origin..range.end - origin),
             };
-            for (weights, (_, values)) in scores.chunks_exact_mut(BLOCK_TOKENS).zip(sizes()) {
-                rescale(s, weights, values);
+            for (weights, [_, values]) in scores.chunks_exact_mut(BLOCK_TOKENS).zip(sizes()) {
+                rescale(s, weights, values, parts);
             }
         }
 
-        if self.cache.layout.format == Format::Latent {
+        if self.cache.layout.latent {
             return s.enable(
                 #[inline(always)]
                 || self.mix_keys::<S, ROWS>(s, scores, first..end, out),
@@ -134,19 +133,19 @@ impl Pages<'_> {
         while let left @ 1.. = out.width / PANEL - panel {
             panel += match left {
                 4.. if const { fits::<S>(ROWS, 4) } => {
-                    self.mix::<S, L, ROWS, 4>(s, scores, first..end, panel, out)
+                    self.mix::<S, ROWS, 4>(s, scores, first..end, panel, out)
                 }
                 2.. if const { fits::<S>(ROWS, 2) } => {
-                    self.mix::<S, L, ROWS, 2>(s, scores, first..end, panel, out)
+                    self.mix::<S, ROWS, 2>(s, scores, first..end, panel, out)
                 }
-                _ => self.mix::<S, L, ROWS, 1>(s, scores, first..end, panel, out),
+                _ => self.mix::<S, ROWS, 1>(s, scores, first..end, panel, out),
             };
         }
     }
 
     /// Multiplies `queries` by the keys of `pages`.
     #[inline(always)]
-    fn score<S: Simd, L: Line, const ROWS: usize, const PANELS: usize>(
+    fn score<S: Simd, const ROWS: usize, const PANELS: usize>(
         &self,
         s: S,
         queries: &[f32],
@@ -155,11 +154,15 @@ impl Pages<'_> {
     ) {
         let dim = self.cache.layout.head_dim;
         for index in pages.clone() {
-            let (keys, values) = self.page(index);
+            let Page { keys, values, sizes } = self.pages[index];
+            if let [[keys, values]] = sizes {
+                s.prefetch(keys.as_ptr().cast());
+                s.prefetch(values.as_ptr().cast());
+            }
             for panel in (0..BLOCK_TOKENS / PANEL).step_by(PANELS) {
                 let mut sums = [[s.splat(0.0); PANELS]; ROWS];
                 let prefetch = Prefetch::run(values.as_ptr().wrapping_add(panel * dim).cast(), PANELS, 1);
-                let panels: &[L] = cast_slice(&keys[panel * dim..][..PANELS * dim]);
+                let panels = &keys[panel * dim..][..PANELS * dim];
                 Operands { x: queries, stride: dim, panels }.accumulate(s, &mut sums, prefetch);
                 store(s, &sums, &mut scores[(index - pages.start) * BLOCK_TOKENS + panel * PANEL..], SEGMENT);
             }
@@ -169,7 +172,7 @@ impl Pages<'_> {
     /// Sums the values of `pages` by `weights`, for the dimensions of the panels from `panel`.
     /// Returns how many panels that was.
     #[inline(always)]
-    fn mix<S: Simd, L: Line, const ROWS: usize, const PANELS: usize>(
+    fn mix<S: Simd, const ROWS: usize, const PANELS: usize>(
         &self,
         s: S,
         weights: &[f32],
@@ -179,9 +182,8 @@ impl Pages<'_> {
     ) -> usize {
         let mut sums = [[s.splat(0.0); PANELS]; ROWS];
         for index in pages.clone() {
-            let panels: &[L] =
-                cast_slice(&self.page(index).1[panel * BLOCK_TOKENS..][..PANELS * BLOCK_TOKENS]);
-            let next = self.keys_after(index).wrapping_add(panel * BLOCK_TOKENS);
+            let panels = &self.pages[index].values[panel * BLOCK_TOKENS..][..PANELS * BLOCK_TOKENS];
+            let next = self.later_keys[index].wrapping_add(panel * BLOCK_TOKENS);
             let x = &weights[(index - pages.start) * BLOCK_TOKENS..];
             Operands { x, stride: SEGMENT, panels }.accumulate(
                 s,
@@ -203,9 +205,9 @@ impl Pages<'_> {
         out: &mut Partials,
     ) {
         let dim = self.cache.layout.head_dim;
-        let mut panels: [&[F16]; SEGMENT / PANEL] = [&[]; _];
+        let mut panels: [&[L]; SEGMENT / PANEL] = [&[]; _];
         for (pair, index) in panels.as_chunks_mut().0.iter_mut().zip(pages.clone()) {
-            *pair = <[_; 2]>::from(self.page(index).0.split_at(dim));
+            *pair = <[_; 2]>::from(self.pages[index].keys.split_at(dim));
         }
         let panels = &panels[..pages.len() * BLOCK_TOKENS / PANEL];
         for first in (0..dim).step_by(4) {
@@ -230,7 +232,7 @@ impl Pages<'_> {
 fn mix_lanes<S: Simd, const ROWS: usize, const DIMS: usize>(
     s: S,
     weights: &[f32],
-    panels: &[&[F16]],
+    panels: &[&[impl Line]],
     first: usize,
 ) -> Sums<S, ROWS, DIMS> {
     let weights = &weights.as_chunks::<PANEL>().0[..ROWS * SEGMENT / PANEL];
@@ -238,7 +240,7 @@ fn mix_lanes<S: Simd, const ROWS: usize, const DIMS: usize>(
     for (index, panel) in (0..SEGMENT / PANEL).zip(panels) {
         let mut keys = [s.splat(0.0); DIMS];
         for (key, line) in keys.iter_mut().zip(&panel[first..first + DIMS]) {
-            *key = s.widen_f16(line);
+            *key = line.widen(s);
         }
         for (row, sums) in sums.iter_mut().enumerate() {
             let weights = s.load(&weights[row * SEGMENT / PANEL + index]);

@@ -3,7 +3,6 @@
 
 use std::ops::Range;
 
-use super::cache::Format;
 use super::{Attention, BLOCK_TOKENS, KvCache, Sequence};
 use crate::Kernels;
 use crate::elementwise::inverse_rms;
@@ -68,12 +67,12 @@ impl Kernels {
         let mut written: Vec<usize> = runs.iter().map(|run| run.block).collect();
         written.sort_unstable();
         let mut queries = vec![0.0; tokens * heads * dim];
-        let (shared_queries, lines) = (SharedMut::new(&mut queries), SharedMut::new(cache.lines_mut()));
+        let (shared_queries, bytes) = (SharedMut::new(&mut queries), SharedMut::new(cache.bytes_mut()));
         let store_run = |index: usize| {
             let run = &runs[index];
             // SAFETY: runs go to different threads only if no two have the same block.
             let block = unsafe {
-                lines.part(run.block * layout.block_lines()..(run.block + 1) * layout.block_lines())
+                bytes.part(run.block * layout.block_bytes()..(run.block + 1) * layout.block_bytes())
             };
             let mut key = vec![0.0; dim];
             with_simd!(self.isa, |s| {
@@ -96,11 +95,7 @@ impl Kernels {
                         }
                         key.copy_from_slice(head(heads + kv_head, 1));
                         norm_rotate(s, &mut key, key_norm, cos, sin);
-                        let value = if layout.format == Format::Latent {
-                            &[]
-                        } else {
-                            head(heads + kv_heads + kv_head, 1)
-                        };
+                        let value = if layout.latent { &[] } else { head(heads + kv_heads + kv_head, 1) };
                         layout.write(s, block, kv_head, offset, &key, value);
                     }
                 }

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use super::{PANEL, Prefetch, Product, Sums};
+use crate::memory::CACHE_LINE;
 use crate::simd::Simd;
 
 /// The weights of a panel's 16 outputs for one input.
@@ -15,6 +16,7 @@ pub(crate) type Bf16 = [u32; PANEL / 2];
 pub(crate) type F16 = [u16; PANEL];
 pub(crate) type F32 = [f32; PANEL];
 pub(crate) type I16 = [i16; PANEL];
+pub(crate) type I8 = [i8; PANEL];
 
 impl Line for Bf16 {
     #[inline(always)]
@@ -34,6 +36,13 @@ impl Line for I16 {
     #[inline(always)]
     fn widen<S: Simd>(&self, s: S) -> S::Floats {
         s.to_floats(s.widen_i16(self))
+    }
+}
+
+impl Line for I8 {
+    #[inline(always)]
+    fn widen<S: Simd>(&self, s: S) -> S::Floats {
+        s.widen_steps(self)
     }
 }
 
@@ -63,20 +72,22 @@ impl<L: Line> Operands<'_, L> {
         let depth = self.panels.len() / PANELS;
         assert!((ROWS - 1) * self.stride + depth <= self.x.len());
         let mut ahead = prefetch.from;
-        for pair in 0..depth / 2 {
-            for _ in 0..size_of::<L>() / 32 {
+        for quad in 0..depth / 4 {
+            for _ in 0..4 * size_of::<L>() / CACHE_LINE {
                 (0..PANELS).for_each(|panel| s.prefetch(ahead.wrapping_add(panel * prefetch.apart)));
                 ahead = ahead.wrapping_add(prefetch.step);
             }
-            // SAFETY: both inputs are below `depth`, which the assertion covers.
+            // SAFETY: these inputs are below `depth`, which the assertion covers.
             unsafe {
-                self.step(s, sums, depth, 2 * pair);
-                self.step(s, sums, depth, 2 * pair + 1);
+                self.step(s, sums, depth, 4 * quad);
+                self.step(s, sums, depth, 4 * quad + 1);
+                self.step(s, sums, depth, 4 * quad + 2);
+                self.step(s, sums, depth, 4 * quad + 3);
             }
         }
-        if depth % 2 == 1 {
+        for input in depth / 4 * 4..depth {
             // SAFETY: as above.
-            unsafe { self.step(s, sums, depth, depth - 1) };
+            unsafe { self.step(s, sums, depth, input) };
         }
     }
 
@@ -99,7 +110,7 @@ impl<L: Line> Operands<'_, L> {
             // SAFETY: the caller's promise.
             let x = s.splat(unsafe { *self.x.get_unchecked(row * self.stride + input) });
             for (sum, weights) in sums.iter_mut().zip(weights) {
-                *sum = s.mul_add(x, weights, *sum);
+                *sum = s.in_order(s.mul_add(x, weights, *sum));
             }
         }
     }

@@ -5,24 +5,30 @@
 
 pub(crate) mod dense;
 mod format;
+mod fp8;
+mod inputs;
 mod pack;
 mod panel;
 mod quantize;
 mod quantized;
 mod rows;
+mod unpack;
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
 pub use format::{Coded, CodedRow, Codes, Format, Layout, Offsets, PADDING};
+pub use inputs::ActivationBits;
 pub use pack::{PackedMatrix, Quantization, SectionParts, Weights};
 pub use panel::{PanelMap, pack_panel};
 pub use quantize::Quantizer;
 pub use rows::{Element, Rows};
 
 use self::dense::Dense;
+use self::fp8::Fp8;
 use self::pack::{Kind, Section};
-use self::quantized::{Fp8, Integers, Levels, Panels, Quantized};
+use self::quantized::{DIRECT_ROWS, Quantized};
+use self::unpack::{Integers, Levels, Panels};
 use crate::Kernels;
 use crate::memory::CACHE_LINE;
 use crate::output::{SharedMut, written_by};
@@ -38,6 +44,8 @@ const TASK_PANELS: usize = 4;
 const TASK_INPUT_BYTES: usize = 256 << 10;
 /// With fewer rows in a task, reading the weights once more would cost more than the cache saves.
 const MIN_TASK_ROWS: usize = 8 * TILE_ROWS;
+/// Enough rows that unpacking their weights costs about a hundredth of the time.
+const UNPACKED_TASK_ROWS: usize = 22 * TILE_ROWS;
 
 /// How far ahead a lone tile prefetches its panel, in bytes. Tiles of several panels need much less.
 const LOOKAHEAD: usize = 4096;
@@ -70,8 +78,8 @@ impl Prefetch {
 
 /// Activations and a weight format, ready to be multiplied one tile at a time.
 trait Product: Sync {
-    /// The most panels that a full-height tile should have, however many registers there are.
-    const WIDEST: usize = TASK_PANELS;
+    /// The most rows that it is ever given in a tile.
+    const TALLEST: usize = TILE_ROWS;
 
     /// The rows from `row` by the panels that `panels` holds.
     fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(
@@ -105,6 +113,27 @@ struct Target<'a> {
     columns: usize,
 }
 
+impl Target<'_> {
+    /// Writes a panel's outputs for one row, each with its bias.
+    ///
+    /// # Safety
+    /// No other task may have this row of this panel.
+    #[inline(always)]
+    unsafe fn write<S: Simd>(&self, s: S, row: usize, panel: usize, mut sums: S::Floats) {
+        let first = self.section.rows.start + panel * PANEL;
+        if let Some(bias) = self.bias {
+            sums = s.add(sums, math::load_padded(s, &bias[first..], 0.0));
+        }
+        let at = row * self.width + first;
+        // SAFETY: the caller's promise.
+        let out = unsafe { self.out.part(at..at + PANEL.min(self.section.rows.end - first)) };
+        match <&mut [_; PANEL]>::try_from(&mut *out) {
+            Ok(whole) => _ = whole.write_copy_of_slice(&s.unload(sums)),
+            Err(_) => _ = out.write_copy_of_slice(&s.unload(sums)[..out.len()]),
+        }
+    }
+}
+
 struct Job<'a, P> {
     product: &'a P,
     target: Target<'a>,
@@ -116,7 +145,7 @@ impl<P: Product> Job<'_, P> {
     unsafe fn task<S: Simd>(&self, s: S, rows: Range<usize>, panels: Range<usize>) {
         let height = rows.len().min(TILE_ROWS);
         // A task of one tile is memory-bound, and a task of several is compute-bound.
-        let widest = if rows.len() <= TILE_ROWS { S::STREAMS } else { P::WIDEST };
+        let widest = if rows.len() <= TILE_ROWS { S::STREAMS } else { TASK_PANELS };
         let fit = |width| panels.len().is_multiple_of(width) && width <= widest && fits::<S>(height, width);
         // SAFETY: the caller's promise.
         unsafe {
@@ -153,7 +182,7 @@ impl<P: Product> Job<'_, P> {
                     ($($rows:literal)*) => {
                         match tile.len() {
                             // SAFETY: the tile lies inside the task's rows and panels.
-                            $($rows if const { fits::<S>($rows, PANELS) } => unsafe {
+                            $($rows if const { $rows <= P::TALLEST && fits::<S>($rows, PANELS) } => unsafe {
                                 self.tile::<S, $rows, PANELS>(s, tile.start, panel, prefetch)
                             },)*
                             _ => unreachable!("the tile does not fit the registers"),
@@ -175,8 +204,7 @@ impl<P: Product> Job<'_, P> {
         panel: usize,
         prefetch: Prefetch,
     ) {
-        let Target { section, bias, out, width, .. } = self.target;
-        let panels = section.panels(panel..panel + PANELS);
+        let panels = self.target.section.panels(panel..panel + PANELS);
         // Nothing else shares a function with the inner loop, which needs every register.
         let sums = s.enable(
             #[inline(always)]
@@ -187,27 +215,12 @@ impl<P: Product> Job<'_, P> {
             || {
                 for (row, sums) in (row..).zip(&sums) {
                     for (panel, &sums) in (panel..).zip(sums) {
-                        let first = section.rows.start + panel * PANEL;
-                        let at = row * width + first;
                         // SAFETY: the caller's promise.
-                        let out = unsafe { out.part(at..at + PANEL.min(section.rows.end - first)) };
-                        write_sums(s, sums, bias.map(|bias| &bias[first..]), out);
+                        unsafe { self.target.write(s, row, panel, sums) };
                     }
                 }
             },
         )
-    }
-}
-
-/// Writes as many of `sums`, each with its bias, as `out` holds.
-#[inline(always)]
-fn write_sums<S: Simd>(s: S, mut sums: S::Floats, bias: Option<&[f32]>, out: &mut [MaybeUninit<f32>]) {
-    if let Some(bias) = bias {
-        sums = s.add(sums, math::load_padded(s, bias, 0.0));
-    }
-    match <&mut [_; PANEL]>::try_from(&mut *out) {
-        Ok(whole) => _ = whole.write_copy_of_slice(&s.unload(sums)),
-        Err(_) => _ = out.write_copy_of_slice(&s.unload(sums)[..out.len()]),
     }
 }
 
@@ -240,14 +253,20 @@ impl Kernels {
             }
             Kind::Coded(layout, map) => Panels { layout, map },
         };
+        let bytes = self.activation_bits == ActivationBits::Eight;
+        // With 8 bits, a wider group's dot product would not fit the 16 bits that AVX2 sums it in.
         match (panels.layout.format.codes, panels.layout.format.group) {
-            (Codes::Int4, 16) => self.multiply_levels::<4, 1>(x, panels, Integers, target),
-            (Codes::Int6, 16) => self.multiply_levels::<6, 1>(x, panels, Integers, target),
-            (Codes::Int4, 32) => self.multiply_levels::<4, 2>(x, panels, Integers, target),
-            (Codes::Int5, 32) => self.multiply_levels::<5, 2>(x, panels, Integers, target),
-            (Codes::Int6, 32) => self.multiply_levels::<6, 2>(x, panels, Integers, target),
-            (Codes::Int8, 32) => self.multiply_levels::<8, 2>(x, panels, Integers, target),
-            (Codes::Table(table), 32) => self.multiply_levels::<4, 2>(x, panels, table, target),
+            (Codes::Int4, 16) if bytes => self.multiply_levels::<4, 4, true>(x, panels, Integers, target),
+            (Codes::Int6, 16) if bytes => self.multiply_levels::<6, 4, true>(x, panels, Integers, target),
+            (Codes::Int4, 32) if bytes => self.multiply_levels::<4, 8, true>(x, panels, Integers, target),
+            (Codes::Int5, 32) if bytes => self.multiply_levels::<5, 8, true>(x, panels, Integers, target),
+            (Codes::Int4, 16) => self.multiply_levels::<4, 8, false>(x, panels, Integers, target),
+            (Codes::Int6, 16) => self.multiply_levels::<6, 8, false>(x, panels, Integers, target),
+            (Codes::Int4, 32) => self.multiply_levels::<4, 16, false>(x, panels, Integers, target),
+            (Codes::Int5, 32) => self.multiply_levels::<5, 16, false>(x, panels, Integers, target),
+            (Codes::Int6, 32) => self.multiply_levels::<6, 16, false>(x, panels, Integers, target),
+            (Codes::Int8, 32) => self.multiply_levels::<8, 16, false>(x, panels, Integers, target),
+            (Codes::Table(table), 32) => self.multiply_levels::<4, 16, false>(x, panels, table, target),
             (Codes::Fp8, 32) => {
                 self.multiply(&Fp8 { panels, inputs: self.arrange_inputs(x, panels.layout) }, target)
             }
@@ -255,29 +274,46 @@ impl Kernels {
         }
     }
 
-    fn multiply_levels<const BITS: usize, const STRIPS: usize>(
+    fn multiply_levels<const BITS: usize, const WORDS: usize, const BYTES: bool>(
         &self,
         x: &[f32],
         panels: Panels,
         levels: impl Levels<BITS>,
         target: Target,
     ) {
-        let inputs = self.quantize_inputs(x, panels.layout);
-        self.multiply(&Quantized::<_, BITS, STRIPS> { panels, inputs, levels }, target);
+        let inputs = self.round_inputs::<WORDS, BYTES>(x, panels.layout);
+        let product = Quantized::<_, BITS, WORDS, BYTES> { panels, inputs, levels };
+        if target.rows <= DIRECT_ROWS {
+            return self.multiply(&product, target);
+        }
+        self.for_tasks(target, UNPACKED_TASK_ROWS, &|rows, panels| {
+            // SAFETY: each task has its own rows or its own panels.
+            with_simd!(self.isa, |s| unsafe { product.task(s, target, rows, panels) })
+        });
     }
 
     fn multiply(&self, product: &impl Product, target: Target) {
-        let (job, rows) = (Job { product, target }, target.rows);
+        let job = Job { product, target };
         let cached_rows = TASK_INPUT_BYTES / size_of::<f32>() / target.columns / TILE_ROWS * TILE_ROWS;
-        let block_count = rows.div_ceil(cached_rows.max(MIN_TASK_ROWS));
-        let block_rows = rows.div_ceil(block_count.max(1)).next_multiple_of(TILE_ROWS).max(1);
-        let panels = target.section.rows.len().div_ceil(PANEL);
-        let groups = panels.div_ceil(TASK_PANELS);
-        self.pool.run(rows.div_ceil(block_rows) * groups, &|task| {
-            let (row, panel) = (task / groups * block_rows, task % groups * TASK_PANELS);
-            let (rows, panels) = (row..rows.min(row + block_rows), panel..panels.min(panel + TASK_PANELS));
-            // SAFETY: each task has its own block of rows or its own group of panels.
+        self.for_tasks(target, cached_rows.max(MIN_TASK_ROWS), &|rows, panels| {
+            // SAFETY: each task has its own rows or its own panels.
             with_simd!(self.isa, |s| unsafe { job.task(s, rows, panels) })
+        });
+    }
+
+    /// Cuts a product into blocks of rows and of panels.
+    fn for_tasks(
+        &self,
+        target: Target,
+        most_rows: usize,
+        task: &(dyn Fn(Range<usize>, Range<usize>) + Sync),
+    ) {
+        let (rows, panels) = (target.rows, target.section.rows.len().div_ceil(PANEL));
+        let block_rows = rows.div_ceil(rows.div_ceil(most_rows).max(1)).next_multiple_of(TILE_ROWS).max(1);
+        let groups = panels.div_ceil(TASK_PANELS);
+        self.pool.run(rows.div_ceil(block_rows) * groups, &|index| {
+            let (row, panel) = (index / groups * block_rows, index % groups * TASK_PANELS);
+            task(row..rows.min(row + block_rows), panel..panels.min(panel + TASK_PANELS))
         });
     }
 }

@@ -1,310 +1,213 @@
-//! The inner loops for quantized weights.
+//! The inner loops for weights with integer levels.
 //!
-//! For integer levels, inputs become 16-bit integers with a scale for each group. That loses next to
-//! nothing, even beside an outlier, and a CPU multiplies them twice as fast as `f32`.
+//! A few rows read the levels straight from the panels. For more, each chunk of a panel is unpacked once into
+//! the first-level cache, and all rows pass over it. A group's dot product is exact, so both give the same bits.
 
 use std::array::from_fn;
-use std::borrow::Cow;
+use std::cell::RefCell;
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable, cast_slice, pod_read_unaligned};
-
-use super::format::{Format, Layout, Offsets, STRIP};
-use super::panel::{CHUNK, LOW_BITS, Line, PanelMap, field};
-use super::{Element, PANEL, Prefetch, Product, Sums};
-use crate::Kernels;
+use super::format::Offsets;
+use super::inputs::{Group, Inputs};
+use super::panel::{CHUNK, Line};
+use super::unpack::{Factors, Levels, Panels};
+use super::{PANEL, Prefetch, Product, Sums, TILE_ROWS, Target, even_pieces};
 use crate::memory::CACHE_LINE;
-use crate::simd::{FP8_GAIN, Simd, math, with_simd};
+use crate::simd::Simd;
 
-const PAIRS: usize = STRIP / 2;
+/// The most rows for which unpacking into memory does not pay.
+pub(super) const DIRECT_ROWS: usize = 1;
 
-/// Reads the levels of a strip, which has `BITS` lines.
-pub(super) trait Levels<const BITS: usize>: Sync {
-    /// For each output a pair of integers: those of inputs `4 * quad` and the next, or of the `second` two.
-    fn pair<S: Simd>(&self, s: S, strip: &[Line; BITS], quad: usize, second: bool) -> S::Ints;
+/// Repeats `$body` for each index below `$count`, which is at most 16, so that every shift is a constant.
+macro_rules! unrolled {
+    ($index:ident < $count:expr, $body:block) => {
+        unrolled!($index < $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+    };
+    ($index:ident < $count:expr, $body:block, $($value:literal)*) => {$(
+        if const { $value < $count } {
+            let $index: usize = $value;
+            $body
+        }
+    )*};
 }
 
-pub(super) struct Integers;
-
-/// A plane's fields for four inputs, a byte for each. Both pairs need this, and the compiler does it once.
+/// Adds one group's products to a tile. `levels` gives those of a panel for a word of the inputs.
 #[inline(always)]
-fn plane<S: Simd>(s: S, lines: &[Line], width: usize, quad: usize) -> S::Ints {
-    let (line, shift) = field(width, 2 * quad);
-    s.fields(&lines[line], shift as i32, width as i32, ((1 << width) - 1) * 0x101)
-}
-
-impl<const BITS: usize> Levels<BITS> for Integers {
-    #[inline(always)]
-    fn pair<S: Simd>(&self, s: S, strip: &[Line; BITS], quad: usize, second: bool) -> S::Ints {
-        match BITS {
-            8 => s.widen_i8(bytemuck::cast_ref(&strip[2 * quad + usize::from(second)])),
-            LOW_BITS => s.fields(&strip[quad], 8 * i32::from(second), LOW_BITS as i32, 15),
-            _ => {
-                let high = plane(s, &strip[LOW_BITS..], BITS - LOW_BITS, quad);
-                s.widen_bytes(s.join_nibbles(plane(s, strip, LOW_BITS, quad), high), second)
+fn add_group<S: Simd, const ROWS: usize, const PANELS: usize, const WORDS: usize, const BYTES: bool>(
+    s: S,
+    sums: &mut [[Vector; PANELS]; ROWS],
+    inputs: [&Group<WORDS, BYTES>; ROWS],
+    levels: impl Fn(usize, usize) -> S::Ints,
+    (factors, has_offsets): ([&[[f32; PANEL]; 2]; PANELS], bool),
+) {
+    let mut dots = [[s.splat_int(0); PANELS]; ROWS];
+    for row in 0..ROWS {
+        dots[row] = [s.splat_int(inputs[row].start); PANELS];
+    }
+    unrolled!(word < WORDS, {
+        let mut weights = [s.splat_int(0); PANELS];
+        for (panel, weights) in weights.iter_mut().enumerate() {
+            *weights = levels(panel, word);
+        }
+        for (dots, inputs) in dots.iter_mut().zip(inputs) {
+            let x = s.splat_int(inputs.words[word]);
+            for (dots, weights) in dots.iter_mut().zip(weights) {
+                *dots = if BYTES { s.dot_quads(weights, x, *dots) } else { s.dot_pairs(weights, x, *dots) };
             }
         }
-    }
-}
-
-impl Levels<LOW_BITS> for [i8; 16] {
-    #[inline(always)]
-    fn pair<S: Simd>(&self, s: S, strip: &[Line; LOW_BITS], quad: usize, second: bool) -> S::Ints {
-        s.widen_bytes(s.look_up(self, plane(s, strip, LOW_BITS, quad)), second)
-    }
-}
-
-/// One strip of one row's inputs.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Inputs {
-    /// Two `i16` each.
-    pairs: [i32; PAIRS],
-    /// Both are the whole group's. They are NaN if one of its inputs is.
-    scale: f32,
-    sum: f32,
-}
-
-#[inline(always)]
-fn quantize_group<S: Simd>(s: S, x: &[[f32; STRIP]], out: &mut [Inputs]) {
-    let (mut largest, mut plain, mut rounded) =
-        (s.splat(f32::MIN_POSITIVE * 65536.0), s.splat(0.0), s.splat(0.0));
-    for vector in x {
-        largest = s.max(math::abs(s, s.load(vector)), largest);
-        plain = s.add(plain, s.load(vector));
-    }
-    let largest = math::max_lane(s, largest);
-    let factor = s.splat(f32::from(i16::MAX) / largest);
-    for (out, vector) in out.iter_mut().zip(x) {
-        let values = s.round(s.mul(s.load(vector), factor));
-        rounded = s.add(rounded, s.to_floats(values));
-        out.pairs = bytemuck::cast(s.unload_ints(values).map(|value| value as i16));
-    }
-    let [plain, rounded, ..] = s.totals([plain, rounded, plain, rounded]);
-    let scale = if plain.is_nan() { plain } else { largest / f32::from(i16::MAX) };
-    (out[0].scale, out[0].sum) = (scale, rounded * scale);
-}
-
-/// A row of inputs in the order of the codes, with zeros for padding.
-fn arranged<'a>(layout: &Layout, x: &'a [f32]) -> Cow<'a, [f32]> {
-    let input = |at: usize| x.get(at).copied().unwrap_or(0.0);
-    match &layout.inputs {
-        None if x.len() == layout.depth() => x.into(),
-        None => (0..layout.depth()).map(input).collect(),
-        Some(inputs) => inputs.iter().map(|at| input(*at as usize)).collect(),
-    }
-}
-
-impl Kernels {
-    pub(super) fn quantize_inputs(&self, x: &[f32], layout: &Layout) -> Vec<Inputs> {
-        let (columns, strips) = (layout.columns, layout.format.group / STRIP);
-        self.pool.fill_rows(x.len() / columns, layout.depth() / STRIP, |row, out: &mut [Inputs]| {
-            let x = arranged(layout, &x[row * columns..][..columns]);
-            with_simd!(self.isa, |s| {
-                for (x, out) in x.as_chunks().0.chunks_exact(strips).zip(out.chunks_exact_mut(strips)) {
-                    quantize_group(s, x, out);
-                }
-            })
-        })
-    }
-
-    pub(super) fn arrange_inputs(&self, x: &[f32], layout: &Layout) -> Vec<f32> {
-        let columns = layout.columns;
-        self.pool.fill_rows(x.len() / columns, layout.depth(), |row, out| {
-            out.copy_from_slice(&arranged(layout, &x[row * columns..][..columns]))
-        })
-    }
-}
-
-/// What a tile needs to know of its panels.
-#[derive(Clone, Copy)]
-pub(super) struct Panels<'a> {
-    pub layout: &'a Layout,
-    pub map: &'a PanelMap,
-}
-
-/// The scales and the offsets of each group in a chunk.
-type Factors<S> = [[<S as Simd>::Floats; 2]; CHUNK];
-
-impl Panels<'_> {
-    /// Gives what fetches a panel's share of the bytes to come, a quarter of a strip at a time: a burst of
-    /// requests would be dropped.
-    #[inline(always)]
-    fn prefetcher<S: Simd>(self, s: S, prefetch: Prefetch) -> impl Fn(usize, usize, usize) {
-        let stride = (prefetch.step * self.map.bytes).div_ceil(CACHE_LINE * self.layout.depth() / STRIP);
-        // A chunk's scales are all read at its start, so it keeps that much further ahead.
-        let from = prefetch.from.wrapping_add(self.map.whole[1]);
-        #[inline(always)]
-        move |panel, strip, quad| {
-            s.prefetch(from.wrapping_add(panel * prefetch.apart + strip * stride + quad * (stride / 4)))
-        }
-    }
-
-    /// Widens the factors of a chunk whose groups have these `slots`, outside the inner loop. Gives its codes.
-    #[inline(always)]
-    fn open<'b, S: Simd>(
-        self,
-        s: S,
-        panel: &'b [u8],
-        chunk: usize,
-        slots: &[u32],
-        factors: &mut Factors<S>,
-    ) -> &'b [Line] {
-        let (format, [steps, numbers, codes]) = (self.layout.format, self.map.chunk(chunk));
-        let chunk = (cast_slice(&panel[steps]), &panel[numbers], slots);
-        // All tiles share this function, in which the commonest formats have loops without branches.
-        s.enable(
-            #[inline(always)]
-            || match format {
-                Format { scales: Element::F16, offsets: Offsets::Symmetric, stepped: false, .. } => {
-                    widen_factors(s, format, chunk, factors)
-                }
-                Format { scales: Element::F16, offsets: Offsets::Symmetric, stepped: true, .. } => {
-                    widen_factors(s, format, chunk, factors)
-                }
-                Format { offsets: Offsets::Stored, stepped: true, .. } => {
-                    widen_factors(s, format, chunk, factors)
-                }
-                _ => widen_factors(s, format, chunk, factors),
-            },
-        );
-        cast_slice(&panel[codes])
-    }
-}
-
-/// Line `index` of a chunk's numbers.
-#[inline(always)]
-fn widen_numbers<S: Simd>(s: S, element: Element, bytes: &[u8], index: usize) -> S::Floats {
-    match element {
-        Element::Bf16 => s.widen_bf16(&pod_read_unaligned(&bytes[32 * index..][..32])),
-        Element::F16 => s.widen_f16(&pod_read_unaligned(&bytes[32 * index..][..32])),
-        Element::F32 => s.load(&pod_read_unaligned(&bytes[64 * index..][..64])),
+    });
+    // A branch for each sum would cost registers.
+    if has_offsets {
+        add_dots::<S, _, _, _, _, true>(s, sums, dots, inputs, factors)
+    } else {
+        add_dots::<S, _, _, _, _, false>(s, sums, dots, inputs, factors)
     }
 }
 
 #[inline(always)]
-fn widen_factors<S: Simd>(
+fn add_dots<
+    S: Simd,
+    const ROWS: usize,
+    const PANELS: usize,
+    const WORDS: usize,
+    const BYTES: bool,
+    const OFFSETS: bool,
+>(
     s: S,
-    format: Format,
-    (steps, numbers, slots): (&[[i8; PANEL]], &[u8], &[u32]),
-    factors: &mut Factors<S>,
+    sums: &mut [[Vector; PANELS]; ROWS],
+    dots: [[S::Ints; PANELS]; ROWS],
+    inputs: [&Group<WORDS, BYTES>; ROWS],
+    factors: [&[[f32; PANEL]; 2]; PANELS],
 ) {
-    let (Format { offsets, stepped, scales, .. }, lines) = (format, format.lines());
-    let (centre, mut span, mut last) =
-        (s.splat(-f32::from(format.codes.centre())), [s.splat(0.0); 2], u32::MAX);
-    for (group, (&slot, factors)) in slots.iter().zip(factors).enumerate() {
-        if !stepped || slot != last {
-            let line = slot as usize * lines;
-            (span[0], last) = (widen_numbers(s, scales, numbers, line), slot);
-            span[1] = match offsets {
-                Offsets::Symmetric => s.mul(span[0], centre),
-                Offsets::ZeroPoints => {
-                    s.mul(span[0], s.sub(s.splat(0.0), widen_numbers(s, scales, numbers, line + 1)))
-                }
-                Offsets::Stored => widen_numbers(s, scales, numbers, line + 1),
-            };
-        }
-        *factors = span;
-        if stepped {
-            let [first, second] = [&steps[group * lines], &steps[group * lines + lines - 1]];
-            *factors = [s.mul(span[0], s.widen_steps(first)), s.mul(span[1], s.widen_steps(second))];
+    for row in 0..ROWS {
+        for (panel, [scales, offsets]) in factors.into_iter().enumerate() {
+            let (dots, Vector(held)) = (dots[row][panel], &mut sums[row][panel]);
+            let dots = s.to_floats(if BYTES { s.join_quads(dots) } else { dots });
+            let mut sum = s.mul_add(dots, s.mul(s.load(scales), s.splat(inputs[row].scale)), s.load(held));
+            if OFFSETS {
+                sum = s.mul_add(s.load(offsets), s.splat(inputs[row].sum), sum);
+            }
+            *held = s.unload(sum);
         }
     }
 }
 
-/// A group has `STRIPS` strips.
-pub(super) struct Quantized<'a, L, const BITS: usize, const STRIPS: usize> {
+pub(super) struct Quantized<'a, L, const BITS: usize, const WORDS: usize, const BYTES: bool> {
     pub panels: Panels<'a>,
-    pub inputs: Vec<Inputs>,
+    pub inputs: Inputs<WORDS, BYTES>,
     pub levels: L,
 }
 
-impl<L: Levels<BITS>, const BITS: usize, const STRIPS: usize> Quantized<'_, L, BITS, STRIPS> {
+impl<L: Levels<BITS>, const BITS: usize, const WORDS: usize, const BYTES: bool>
+    Quantized<'_, L, BITS, WORDS, BYTES>
+{
+    const STRIPS: usize = Group::<WORDS, BYTES>::STRIPS;
+    const STRIP_WORDS: usize = Group::<WORDS, BYTES>::STRIP_WORDS;
+    const IN_CHUNK: usize = Group::<WORDS, BYTES>::IN_CHUNK;
+
+    /// What a word of a group's inputs multiplies.
     #[inline(always)]
-    fn add_quad<S: Simd, const ROWS: usize, const PANELS: usize>(
+    fn levels<S: Simd>(&self, s: S, strips: &[[Line; BITS]], word: usize) -> S::Ints {
+        let (strip, word) = (&strips[word / Self::STRIP_WORDS], word % Self::STRIP_WORDS);
+        if BYTES { self.levels.quad(s, strip, word) } else { self.levels.pair(s, strip, word) }
+    }
+
+    fn has_offsets(&self) -> bool {
+        self.panels.layout.format.offsets != Offsets::Symmetric
+    }
+
+    /// Multiplies any number of rows, a chunk at a time, so that their inputs are read from the second-level cache.
+    ///
+    /// # Safety
+    /// No other task may have these rows of these panels.
+    pub unsafe fn task<S: Simd>(&self, s: S, target: Target, rows: Range<usize>, panels: Range<usize>) {
+        // Each output needs two registers: its sum, and its group's dot product.
+        // SAFETY: the caller's promise.
+        SCRATCH.with_borrow_mut(|scratch| unsafe {
+            if const { 4 * TILE_ROWS < S::REGISTERS } {
+                self.blocks::<S, 2>(s, target, rows, panels, scratch)
+            } else {
+                self.blocks::<S, 1>(s, target, rows, panels, scratch)
+            }
+        })
+    }
+
+    /// # Safety
+    /// As for [`Self::task`].
+    unsafe fn blocks<S: Simd, const PANELS: usize>(
         &self,
         s: S,
-        dots: &mut [[S::Ints; PANELS]; ROWS],
-        (inputs, strips): (&[&Inputs; ROWS], &[&[Line; BITS]; PANELS]),
-        fetch: impl Fn(usize, usize),
-        quad: usize,
+        target: Target,
+        rows: Range<usize>,
+        panels: Range<usize>,
+        Scratch { unpacked, sums }: &mut Scratch,
     ) {
-        for (panel, strip) in strips.iter().enumerate() {
-            fetch(panel, quad);
-            for second in [false, true] {
-                let weights = self.levels.pair(s, strip, quad, second);
-                for (dots, inputs) in dots.iter_mut().zip(inputs) {
-                    let x = s.splat_int(inputs.pairs[2 * quad + usize::from(second)]);
-                    dots[panel] = s.dot_pairs(x, weights, dots[panel]);
+        let (map, tiles) = (self.panels.map, even_pieces(0..rows.len(), TILE_ROWS));
+        sums.clear();
+        sums.resize(rows.len() * panels.len().next_multiple_of(PANELS), Vector([0.0; PANEL]));
+        let fetched_lines =
+            map.stride.max(map.bytes / map.chunks).div_ceil(CACHE_LINE * Self::IN_CHUNK * tiles.len());
+        for (chunk, slots) in map.slots.chunks(Self::IN_CHUNK).enumerate() {
+            for (first, sums) in
+                panels.clone().step_by(PANELS).zip(sums.chunks_exact_mut(rows.len() * PANELS))
+            {
+                // If the panels run out, the tile's other sums are made from stale levels, and never read.
+                for (panel, unpacked) in (first..panels.end).zip(&mut unpacked[..PANELS]) {
+                    self.unpack(s, target.section.panels(panel..panel + 1), chunk, slots, unpacked);
+                }
+                // The tiles fetch these panels' next chunk between them, or else the next task's first.
+                let next =
+                    if chunk + 1 < map.chunks { (chunk + 1) * map.stride } else { panels.len() * map.bytes };
+                let next = target.section.panels(first..first).as_ptr().wrapping_add(next);
+                for (index, tile) in tiles.clone().enumerate() {
+                    let from = next.wrapping_add(index * Self::IN_CHUNK * fetched_lines * CACHE_LINE);
+                    let block = Block {
+                        unpacked,
+                        inputs: self.inputs.of(chunk, rows.start + tile.start, tile.len()),
+                        groups: slots.len(),
+                        has_offsets: self.has_offsets(),
+                        prefetch: Prefetch { from, apart: map.bytes, step: CACHE_LINE },
+                        fetched_lines,
+                    };
+                    block.add::<S, PANELS>(s, &mut sums[tile.start * PANELS..tile.end * PANELS]);
                 }
             }
         }
-    }
-}
-
-impl<L: Levels<BITS>, const BITS: usize, const STRIPS: usize> Product for Quantized<'_, L, BITS, STRIPS> {
-    /// Each output needs two registers: its sum, and its group's dot product.
-    const WIDEST: usize = 2;
-
-    #[inline(always)]
-    fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(
-        &self,
-        s: S,
-        row: usize,
-        panels: &[u8],
-        prefetch: Prefetch,
-    ) -> Sums<S, ROWS, PANELS> {
-        let (Panels { layout: Layout { format, .. }, map }, prefetch) =
-            (self.panels, self.panels.prefetcher(s, prefetch));
-        let (inputs, has_offsets) = (
-            self.inputs.as_chunks::<STRIPS>().0,
-            format.offsets != Offsets::Symmetric || format.codes.centre() > 0,
-        );
-        let (mut sums, mut factors) = ([[s.splat(0.0); PANELS]; ROWS], [[[s.splat(0.0); 2]; CHUNK]; PANELS]);
-        for (chunk, slots) in map.slots.chunks(CHUNK / STRIPS).enumerate() {
-            let (first, mut codes) = (chunk * (CHUNK / STRIPS), [&[][..]; PANELS]);
-            for (panel, (codes, factors)) in codes.iter_mut().zip(&mut factors).enumerate() {
-                let lines = self.panels.open(s, &panels[panel * map.bytes..], chunk, slots, factors);
-                *codes = &lines.as_chunks::<BITS>().0.as_chunks::<STRIPS>().0[..slots.len()];
-            }
-            let rows: [_; ROWS] =
-                from_fn(|at| &inputs[(row + at) * map.slots.len() + first..][..slots.len()]);
-            for group in 0..slots.len() {
-                let mut dots = [[s.splat_int(0); PANELS]; ROWS];
-                for strip in 0..STRIPS {
-                    let operands =
-                        (&from_fn(|at| &rows[at][group][strip]), &from_fn(|at| &codes[at][group][strip]));
-                    let fetch = |panel, quad| prefetch(panel, STRIPS * (first + group) + strip, quad);
-                    // Written out, so that every shift is a constant.
-                    self.add_quad(s, &mut dots, operands, fetch, 0);
-                    self.add_quad(s, &mut dots, operands, fetch, 1);
-                    self.add_quad(s, &mut dots, operands, fetch, 2);
-                    self.add_quad(s, &mut dots, operands, fetch, 3);
-                }
-                for (panel, factors) in factors.iter().enumerate() {
-                    let [scales, offsets] = factors[group];
-                    for ((sums, dots), row) in sums.iter_mut().zip(&dots).zip(rows) {
-                        let (sum, inputs) = (&mut sums[panel], &row[group][0]);
-                        *sum =
-                            s.mul_add(s.to_floats(dots[panel]), s.mul(scales, s.splat(inputs.scale)), *sum);
-                        if has_offsets {
-                            *sum = s.mul_add(offsets, s.splat(inputs.sum), *sum);
-                        }
+        s.enable(
+            #[inline(always)]
+            || {
+                for (index, row) in rows.clone().enumerate() {
+                    for (nth, panel) in panels.clone().enumerate() {
+                        let sums = &sums[(nth / PANELS * rows.len() + index) * PANELS + nth % PANELS];
+                        // SAFETY: the caller's promise.
+                        unsafe { target.write(s, row, panel, s.load(&sums.0)) };
                     }
                 }
-            }
-        }
-        sums
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn unpack<S: Simd>(&self, s: S, panel: &[u8], chunk: usize, slots: &[u32], unpacked: &mut Unpacked) {
+        let strips = self.panels.open(s, panel, chunk, slots, &mut unpacked.factors).as_chunks::<BITS>().0;
+        s.enable(
+            #[inline(always)]
+            || {
+                for (strips, out) in
+                    strips.chunks_exact(Self::STRIPS).zip(unpacked.levels.as_chunks_mut::<WORDS>().0)
+                {
+                    unrolled!(word < WORDS, { out[word] = s.unload_ints(self.levels(s, strips, word)) });
+                }
+            },
+        )
     }
 }
 
-/// FP8's levels span too many powers of two for integers, so they are widened to `f32`.
-pub(super) struct Fp8<'a> {
-    pub panels: Panels<'a>,
-    pub inputs: Vec<f32>,
-}
+impl<L: Levels<BITS>, const BITS: usize, const WORDS: usize, const BYTES: bool> Product
+    for Quantized<'_, L, BITS, WORDS, BYTES>
+{
+    const TALLEST: usize = DIRECT_ROWS;
 
-impl Product for Fp8<'_> {
     #[inline(always)]
     fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(
         &self,
@@ -314,51 +217,112 @@ impl Product for Fp8<'_> {
         prefetch: Prefetch,
     ) -> Sums<S, ROWS, PANELS> {
         let (map, prefetch) = (self.panels.map, self.panels.prefetcher(s, prefetch));
-        let inputs = self.inputs.as_chunks::<STRIP>().0;
-        let mut sums = [[s.splat(0.0); PANELS]; ROWS];
-        for (chunk, slots) in map.slots.chunks(CHUNK / 2).enumerate() {
-            let ([_, numbers, codes], strips) = (map.chunk(chunk), 2 * slots.len());
-            let part = |panel: usize, bytes: &Range<usize>| &panels[panel * map.bytes..][bytes.clone()];
-            let codes: [_; PANELS] =
-                from_fn(|at| &cast_slice::<_, Line>(part(at, &codes)).as_chunks::<PAIRS>().0[..strips]);
-            let rows: [_; ROWS] =
-                from_fn(|at| &inputs[(row + at) * 2 * map.slots.len() + chunk * CHUNK..][..strips]);
-            let mut start = 0;
-            for groups in slots.chunk_by(|a, b| a == b) {
-                let (mut dots, end) = ([[s.splat(0.0); PANELS]; ROWS], start + 2 * groups.len());
-                for strip in start..end {
-                    let x: [_; ROWS] = from_fn(|at| &rows[at][strip]);
-                    let lines: [_; PANELS] = from_fn(|at| &codes[at][strip]);
-                    for pair in 0..PAIRS {
-                        for (panel, lines) in lines.iter().enumerate() {
-                            prefetch(panel, chunk * CHUNK + strip, pair / 2);
-                            for second in 0..2 {
-                                let weights = s.widen_fp8(&lines[pair], second == 1);
-                                for (dots, x) in dots.iter_mut().zip(x) {
-                                    dots[panel] =
-                                        s.mul_add(s.splat(x[2 * pair + second]), weights, dots[panel]);
-                                }
-                            }
-                        }
-                    }
-                }
+        let (mut sums, mut factors) =
+            ([[[Vector([0.0; PANEL])]; ROWS]; PANELS], [Factors::default(); PANELS]);
+        for (chunk, slots) in map.slots.chunks(Self::IN_CHUNK).enumerate() {
+            let (inputs, mut codes) = (self.inputs.of(chunk, row, ROWS), [&[][..]; PANELS]);
+            for (panel, (codes, factors)) in codes.iter_mut().zip(&mut factors).enumerate() {
+                let lines = self.panels.open(s, &panels[panel * map.bytes..], chunk, slots, factors);
+                *codes = &lines.as_chunks::<BITS>().0[..slots.len() * Self::STRIPS];
+            }
+            for group in 0..slots.len().min(Self::IN_CHUNK) {
+                let inputs = from_fn(|row| &inputs[row * Self::IN_CHUNK + group]);
                 for panel in 0..PANELS {
-                    let scales = s.mul(
-                        widen_numbers(
-                            s,
-                            self.panels.layout.format.scales,
-                            part(panel, &numbers),
-                            groups[0] as usize,
-                        ),
-                        s.splat(FP8_GAIN),
+                    let (strips, first) = (
+                        &codes[panel][group * Self::STRIPS..][..Self::STRIPS],
+                        chunk * CHUNK + group * Self::STRIPS,
                     );
-                    for (sums, dots) in sums.iter_mut().zip(&dots) {
-                        sums[panel] = s.mul_add(dots[panel], scales, sums[panel]);
-                    }
+                    add_group(
+                        s,
+                        &mut sums[panel],
+                        inputs,
+                        #[inline(always)]
+                        |_, word| {
+                            if word % (Self::STRIP_WORDS / 4) == 0 {
+                                let quad = word / (Self::STRIP_WORDS / 4);
+                                prefetch(panel, first + quad / 4, quad % 4);
+                            }
+                            self.levels(s, strips, word)
+                        },
+                        ([&factors[panel].0[group]], self.has_offsets()),
+                    );
                 }
-                start = end;
             }
         }
-        sums
+        from_fn(|row| from_fn(|panel| s.load(&sums[panel][row][0].0)))
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Vector([f32; PANEL]);
+
+/// One chunk of a panel.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Unpacked {
+    factors: Factors,
+    /// For each word of the inputs.
+    levels: [[i32; PANEL]; 8 * CHUNK],
+}
+
+struct Scratch {
+    unpacked: Box<[Unpacked; 2]>,
+    /// A task's running sums: by tile of panels, then row, then panel.
+    sums: Vec<Vector>,
+}
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = {
+        let blank = Unpacked { factors: Factors::default(), levels: [[0; PANEL]; _] };
+        RefCell::new(Scratch { unpacked: Box::new([blank; 2]), sums: Vec::new() })
+    };
+}
+
+/// One tile's work on one chunk. It is the same for every format.
+struct Block<'a, const WORDS: usize, const BYTES: bool> {
+    unpacked: &'a [Unpacked; 2],
+    inputs: &'a [Group<WORDS, BYTES>],
+    groups: usize,
+    has_offsets: bool,
+    prefetch: Prefetch,
+    /// For each group and panel.
+    fetched_lines: usize,
+}
+
+impl<const WORDS: usize, const BYTES: bool> Block<'_, WORDS, BYTES> {
+    #[inline(always)]
+    fn add<S: Simd, const PANELS: usize>(&self, s: S, sums: &mut [Vector]) {
+        macro_rules! tile_of_height {
+            ($($rows:literal)*) => {
+                match sums.len() / PANELS {
+                    $($rows => s.enable(#[inline(always)] || self.tile::<S, $rows, PANELS>(s, sums)),)*
+                    _ => unreachable!("the tile is too high"),
+                }
+            };
+        }
+        tile_of_height!(1 2 3 4 5 6)
+    }
+
+    #[inline(always)]
+    fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(&self, s: S, sums: &mut [Vector]) {
+        let in_chunk = Group::<WORDS, BYTES>::IN_CHUNK;
+        let (inputs, mut ahead) = (&self.inputs[..ROWS * in_chunk], self.prefetch.from);
+        // They stay in memory, since the dot products may take every register.
+        let sums = &mut sums.as_chunks_mut::<PANELS>().0.as_chunks_mut::<ROWS>().0[0];
+        for group in 0..self.groups.min(in_chunk) {
+            for _ in 0..self.fetched_lines {
+                (0..PANELS).for_each(|panel| s.prefetch(ahead.wrapping_add(panel * self.prefetch.apart)));
+                ahead = ahead.wrapping_add(CACHE_LINE);
+            }
+            add_group(
+                s,
+                sums,
+                from_fn(|row| &inputs[row * in_chunk + group]),
+                #[inline(always)]
+                |panel, word| s.load_ints(&self.unpacked[panel].levels[group * WORDS + word]),
+                (from_fn(|panel| &self.unpacked[panel].factors.0[group]), self.has_offsets),
+            );
+        }
     }
 }

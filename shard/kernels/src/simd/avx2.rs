@@ -55,7 +55,7 @@ pub(super) fn fp8_as_f16(words: &[u16; LANES], high: bool) -> __m256i {
     _mm256_and_si256(_mm256_srai_epi16::<1>(bytes), _mm256_set1_epi16(0xbf80_u16 as i16))
 }
 
-/// Keeps the compiler from regrouping integer sums, which it does at the cost of registers that a tile needs.
+/// Keeps the compiler from regrouping sums, which it does at the cost of registers that a tile needs.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn in_order(mut sums: __m256i) -> __m256i {
@@ -70,6 +70,7 @@ impl Simd for Avx2 {
 
     const REGISTERS: usize = 8;
     const STREAMS: usize = 4;
+    const SPLITS_QUADS: bool = true;
 
     #[inline(always)]
     fn enable<T>(self, body: impl FnOnce() -> T) -> T {
@@ -90,6 +91,11 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn unload(self, values: Floats) -> [f32; LANES] {
         cast(values)
+    }
+
+    #[inline(always)]
+    fn load_ints(self, values: &[i32; LANES]) -> Ints {
+        cast(*values)
     }
 
     #[inline(always)]
@@ -120,6 +126,7 @@ impl Simd for Avx2 {
         fn mul(a: Floats, b: Floats) -> Floats = halves!(|i| _mm256_mul_ps(a[i], b[i]));
         fn div(a: Floats, b: Floats) -> Floats = halves!(|i| _mm256_div_ps(a[i], b[i]));
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats = halves!(|i| _mm256_fmadd_ps(a[i], b[i], c[i]));
+        fn in_order(values: Floats) -> Floats = halves!(|i| cast(in_order(cast(values[i]))));
         fn max(a: Floats, b: Floats) -> Floats = halves!(|i| _mm256_max_ps(a[i], b[i]));
         fn min(a: Floats, b: Floats) -> Floats = halves!(|i| _mm256_min_ps(a[i], b[i]));
         fn if_less(a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats =
@@ -150,5 +157,8 @@ impl Simd for Avx2 {
             halves!(|i| _mm256_srai_epi16::<8>(if high { values[i] } else { _mm256_slli_epi16::<8>(values[i]) }));
         fn dot_pairs(a: Ints, b: Ints, sums: Ints) -> Ints =
             halves!(|i| in_order(_mm256_add_epi32(sums[i], _mm256_madd_epi16(a[i], b[i]))));
+        fn dot_quads(levels: Ints, x: Ints, sums: Ints) -> Ints =
+            halves!(|i| in_order(_mm256_add_epi16(sums[i], _mm256_maddubs_epi16(levels[i], x[i]))));
+        fn join_quads(sums: Ints) -> Ints = halves!(|i| _mm256_madd_epi16(sums[i], _mm256_set1_epi16(1)));
     }
 }

@@ -1,4 +1,4 @@
-//! The vectors on x86-64 with AVX-512 and its integer dot products: Cascade Lake, Zen 4 and later.
+//! The vectors on x86-64 with AVX-512. Skylake lacks `VNNI`, the integer dot products that later CPUs have.
 
 use std::arch::{asm, x86_64::*};
 
@@ -7,15 +7,15 @@ use bytemuck::cast;
 use super::{LANES, Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Avx512(());
+pub struct Avx512<const VNNI: bool>(());
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub(super) fn detect() -> Option<Self> {
         (is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni"))
+            && (!VNNI || is_x86_feature_detected!("avx512vnni")))
         .then_some(Self(()))
     }
 }
@@ -50,22 +50,54 @@ fn dot_pairs(a: __m512i, b: __m512i, mut sums: __m512i) -> __m512i {
     sums
 }
 
-impl Simd for Avx512 {
+/// Written like [`dot_pairs`], and for the same reason.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn dot_quads(levels: __m512i, x: __m512i, mut sums: __m512i) -> __m512i {
+    // SAFETY: the function's features include the instruction, which touches only these registers.
+    unsafe {
+        asm!(
+            "vpdpbusd {}, {}, {}",
+            inout(zmm_reg) sums,
+            in(zmm_reg) levels,
+            in(zmm_reg) x,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
+/// Keeps the compiler from regrouping integer sums, which it does at the cost of registers that a tile needs.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn in_order(mut sums: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(zmm_reg) sums, options(nomem, nostack, preserves_flags)) };
+    sums
+}
+
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Floats = __m512;
     type Ints = __m512i;
 
     const REGISTERS: usize = 32;
-    const STREAMS: usize = 1;
+    const STREAMS: usize = if VNNI { 1 } else { 4 };
+    const SPLITS_QUADS: bool = !VNNI;
 
     #[inline(always)]
     fn enable<T>(self, body: impl FnOnce() -> T) -> T {
         #[inline(never)]
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
-        fn enabled<T>(body: impl FnOnce() -> T) -> T {
+        fn with_vnni<T>(body: impl FnOnce() -> T) -> T {
+            body()
+        }
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        fn without_vnni<T>(body: impl FnOnce() -> T) -> T {
             body()
         }
         // SAFETY: an `Avx512` exists only if the CPU has the instructions.
-        unsafe { enabled(body) }
+        unsafe { if VNNI { with_vnni(body) } else { without_vnni(body) } }
     }
 
     #[inline(always)]
@@ -76,6 +108,11 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn unload(self, values: __m512) -> [f32; LANES] {
         cast(values)
+    }
+
+    #[inline(always)]
+    fn load_ints(self, values: &[i32; LANES]) -> __m512i {
+        cast(*values)
     }
 
     #[inline(always)]
@@ -120,6 +157,10 @@ impl Simd for Avx512 {
         fn look_up(table: &[i8; 16], indices: __m512i) -> __m512i = _mm512_shuffle_epi8(cast([*table; 4]), indices);
         fn widen_bytes(values: __m512i, high: bool) -> __m512i =
             _mm512_srai_epi16::<8>(if high { values } else { _mm512_slli_epi16::<8>(values) });
-        fn dot_pairs(a: __m512i, b: __m512i, sums: __m512i) -> __m512i = dot_pairs(a, b, sums);
+        fn dot_pairs(a: __m512i, b: __m512i, sums: __m512i) -> __m512i =
+            if VNNI { dot_pairs(a, b, sums) } else { in_order(_mm512_add_epi32(sums, _mm512_madd_epi16(a, b))) };
+        fn dot_quads(levels: __m512i, x: __m512i, sums: __m512i) -> __m512i =
+            if VNNI { dot_quads(levels, x, sums) } else { in_order(_mm512_add_epi16(sums, _mm512_maddubs_epi16(levels, x))) };
+        fn join_quads(sums: __m512i) -> __m512i = if VNNI { sums } else { _mm512_madd_epi16(sums, _mm512_set1_epi16(1)) };
     }
 }

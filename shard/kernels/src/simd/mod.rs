@@ -1,12 +1,14 @@
 //! Sixteen-lane vectors. A kernel is written once over [`Simd`], and compiled for each instruction set.
 //!
-//! The width is the same on every set, so sums have one order, and AVX2 and AVX-512 give the same bits.
+//! The width is the same on every set, so sums have one order, and AVX2, AVX-512 and NEON give the same bits.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 pub(crate) mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 pub(crate) const LANES: usize = 16;
@@ -23,9 +25,14 @@ pub(crate) fn fp8_as_f16(code: u8) -> u16 {
 #[derive(Clone, Copy, Debug)]
 pub enum Isa {
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
+    Avx512(avx512::Avx512<true>),
+    /// Without VNNI.
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bw(avx512::Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
     Portable(portable::Portable),
 }
 
@@ -38,7 +45,11 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Self::Avx512Bw),
+            #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Self::Neon),
             Some(Self::PORTABLE),
         ]
         .into_iter()
@@ -55,14 +66,18 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bw(_) => "avx512bw",
+            #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
             Self::Portable(_) => "portable",
         }
     }
 }
 
 /// Defines methods of [`Simd`] whose bodies are intrinsics that take no pointer to read or write through.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
         #[inline(always)]
@@ -72,7 +87,7 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
 
 /// Evaluates `$body` with `$simd` bound to the vectors of `$isa`, in a function compiled for them.
@@ -87,7 +102,19 @@ macro_rules! with_simd {
                 || $body,
             ),
             #[cfg(target_arch = "x86_64")]
+            $crate::simd::Isa::Avx512Bw($simd) => $crate::simd::Simd::enable(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
             $crate::simd::Isa::Avx2($simd) => $crate::simd::Simd::enable(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Isa::Neon($simd) => $crate::simd::Simd::enable(
                 $simd,
                 #[inline(always)]
                 || $body,
@@ -102,7 +129,7 @@ pub(crate) use with_simd;
 pub(crate) trait Simd: Copy {
     /// Sixteen `f32`.
     type Floats: Copy;
-    /// Sixteen `i32`, which some operations read as 32 `i16`.
+    /// Sixteen `i32`, which some operations read as 32 `i16` or 64 bytes.
     type Ints: Copy;
 
     /// How many vectors the registers hold. It decides the shape of a tile, and never a result.
@@ -110,6 +137,8 @@ pub(crate) trait Simd: Copy {
     /// How many runs of memory a thread should read side by side. Older CPUs need several to keep
     /// memory busy, and newer ones are fastest on one.
     const STREAMS: usize;
+    /// Whether [`Self::dot_quads`] keeps two wrapping `i16` in a lane, each for half of its bytes.
+    const SPLITS_QUADS: bool;
 
     /// Runs `body` in a function of its own, compiled for these instructions.
     fn enable<T>(self, body: impl FnOnce() -> T) -> T;
@@ -135,6 +164,12 @@ pub(crate) trait Simd: Copy {
     fn totals(self, vectors: [Self::Floats; 4]) -> [f32; 4];
     /// `a * b + c`.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// The same value. Operations stay in the order written around it, where the compiler's own order would
+    /// need more registers than there are.
+    #[inline(always)]
+    fn in_order(self, values: Self::Floats) -> Self::Floats {
+        values
+    }
     /// `b` if either is NaN.
     fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `b` if either is NaN.
@@ -151,6 +186,7 @@ pub(crate) trait Simd: Copy {
     fn at_least(self, a: Self::Floats, b: Self::Floats) -> u32;
 
     fn splat_int(self, value: i32) -> Self::Ints;
+    fn load_ints(self, values: &[i32; LANES]) -> Self::Ints;
     fn unload_ints(self, values: Self::Ints) -> [i32; LANES];
     /// To the nearest integer, ties to even.
     fn round(self, values: Self::Floats) -> Self::Ints;
@@ -170,4 +206,11 @@ pub(crate) trait Simd: Copy {
     fn widen_bytes(self, values: Self::Ints, high: bool) -> Self::Ints;
     /// Adds to each lane of `sums` the two products of that lane's `i16`.
     fn dot_pairs(self, a: Self::Ints, b: Self::Ints, sums: Self::Ints) -> Self::Ints;
+    /// Adds to each lane of `sums` the four products of that lane's bytes. `levels` are from 0 to 63, and `x` signed.
+    fn dot_quads(self, levels: Self::Ints, x: Self::Ints, sums: Self::Ints) -> Self::Ints;
+    /// Such sums as `i32`.
+    #[inline(always)]
+    fn join_quads(self, sums: Self::Ints) -> Self::Ints {
+        sums
+    }
 }

@@ -45,6 +45,7 @@ impl Simd for Portable {
     /// What NEON has.
     const REGISTERS: usize = 8;
     const STREAMS: usize = 4;
+    const SPLITS_QUADS: bool = false;
 
     #[inline(never)]
     fn enable<T>(self, body: impl FnOnce() -> T) -> T {
@@ -113,7 +114,14 @@ impl Simd for Portable {
         from_fn(|i| sums[i].wrapping_add(products[2 * i].wrapping_add(products[2 * i + 1])))
     }
 
+    #[inline(always)]
+    fn dot_quads(self, levels: Ints, x: Ints, sums: Ints) -> Ints {
+        let low = self.dot_pairs(self.widen_bytes(levels, false), self.widen_bytes(x, false), sums);
+        self.dot_pairs(self.widen_bytes(levels, true), self.widen_bytes(x, true), low)
+    }
+
     lanewise! { i:
+        fn load_ints(values: &Ints) -> Ints = values[i];
         fn load(values: &Floats) -> Floats = values[i];
         fn unload(values: Floats) -> Floats = values[i];
         fn unload_ints(values: Ints) -> Ints = values[i];

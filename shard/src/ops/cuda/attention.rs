@@ -21,6 +21,7 @@ impl Cache {
     /// The attention kernel, and how many of a head's values one of its blocks takes.
     fn kernel(&self) -> (&'static str, usize) {
         match self.pages.shape.head_dim {
+            _ if self.pages.layers[0].steps.is_some() => ("attend_64_bytes", 64),
             size if !size.is_multiple_of(PACK) => ("attend_64_unaligned", 64),
             65.. if self.pages.layers[0].keys.dtype() != DType::F32 => ("attend_128", 128),
             _ => ("attend_64", 64),
@@ -115,6 +116,7 @@ impl Step<'_> {
             &[
                 &[Strided::of(qkv)?, Strided::of(&queries)?],
                 &[&pages.keys, &pages.values],
+                &pages.steps.as_ref().map_or([None; 2], |steps| steps.each_ref().map(Some)),
                 &attention.qk_norm.map_or([None; 2], |weights| weights.each_ref().map(Some)),
                 &attention.value_norm,
                 &[rope.map(|rope| rope.positions), rope.map(|rope| rope.frequencies)],
@@ -148,6 +150,7 @@ impl Step<'_> {
             &[
                 &[Strided::of(queries)?, Strided::of(&out)?],
                 &[&pages.keys, &pages.values],
+                &pages.steps.as_ref().map_or([None; 2], |steps| steps.each_ref().map(Some)),
                 &attention.sinks,
                 &partials,
                 &list.input,

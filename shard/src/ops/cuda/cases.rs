@@ -76,11 +76,12 @@ impl Coded for Random {
 pub struct Case<'a> {
     ops: &'a dyn Ops,
     state: u32,
+    pub used_cache: bool,
 }
 
 impl<'a> Case<'a> {
     pub fn new(ops: &'a dyn Ops) -> Self {
-        Self { ops, state: 1 }
+        Self { ops, state: 1, used_cache: false }
     }
 
     /// Multiples of 1/64 from -1 to 1, which every type holds exactly.
@@ -250,6 +251,7 @@ impl<'a> Case<'a> {
     pub fn attention(&mut self, shape: KvShape, context: usize) -> Result<Vec<Tensor>> {
         let (KvShape { head_dim, kind, .. }, kv_heads) = (shape, shape.kv_heads.min(2));
         let heads = shape.heads / shape.kv_heads * kv_heads;
+        self.used_cache = true;
         let (qk_norm, value_norm) =
             ([self.tensor(&[head_dim])?, self.tensor(&[head_dim])?], self.tensor(&[head_dim])?);
         let (sinks, frequencies) =

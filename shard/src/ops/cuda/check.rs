@@ -43,13 +43,19 @@ pub(super) fn compare(
         DType::F16 => 0.004,
         _ => 0.0005,
     };
-    let on_host = |ops: &dyn Ops| -> Result<Vec<Vec<f32>>> {
+    let byte_cache = ops.capabilities().kv_dtype == DType::U8;
+    let on_host = |ops: &dyn Ops| -> Result<(Vec<Vec<f32>>, bool)> {
         let values = |result: Tensor| Ok(result.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?);
-        run(&mut Case::new(ops))?.into_iter().map(values).collect()
+        let mut case = Case::new(ops);
+        Ok((run(&mut case)?.into_iter().map(values).collect::<Result<_>>()?, case.used_cache))
     };
     gpu.begin_step(None);
     // The fast form goes first, so that it cannot come upon the right results in freed memory.
-    let (results, expected) = (on_host(ops)?, on_host(&Portable::new(ops.device().clone(), DType::F32, 1))?);
+    let (results, used_cache) = on_host(ops)?;
+    let (expected, _) =
+        on_host(&Portable { byte_cache, ..Portable::new(ops.device().clone(), DType::F32, 1) })?;
+    // A value that lies between two bytes may round either way, and then the forms are a step apart.
+    let tolerance = tolerance + if byte_cache && used_cache { 1.0 / 127.0 } else { 0.0 };
     for (index, (result, expected)) in results.iter().zip(&expected).enumerate() {
         ensure!(result.len() == expected.len(), "result {index} has the wrong size");
         let limit = tolerance * expected.iter().fold(0.0, |largest, value| value.abs().max(largest));

@@ -27,7 +27,6 @@ pub use self::rowwise::spread;
 use self::rowwise::{Function, Pointwise};
 use self::states::CudaStates;
 pub use self::tasks::most_heap_words;
-use super::paged::Pages;
 use super::portable::Portable;
 use super::{
     Activation, AddNorm, Bias, ByHead, CHEAP_TOKENS_ON_GPU, Capabilities, Experts, Gate, KvCache, KvShape,
@@ -72,7 +71,7 @@ impl Ops for Cuda {
     }
 
     fn kv_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>> {
-        let pages = Pages::new(shape, self.dtype(), self.device(), self.portable.flash)?;
+        let pages = self.portable.pages(shape)?;
         Ok(Box::new(Cache { gpu: self.gpu.clone(), pages }))
     }
 

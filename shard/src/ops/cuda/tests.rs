@@ -57,6 +57,16 @@ fn gpu_attention_matches_for_any_head_size_and_group() {
 }
 
 #[test]
+fn gpu_attention_matches_over_a_cache_of_bytes() {
+    let latent = KvShape { kind: KvKind::Latent, ..pool(3, 1, 80) };
+    for (dtype, shape) in TYPES.into_iter().zip([pool(4, 2, 128), pool(3, 1, 12), latent]) {
+        let mut cuda = cuda(test_gpu(), dtype);
+        cuda.portable.byte_cache = true;
+        compare(&cuda.gpu, &cuda, &|case| case.attention(shape, 259)).unwrap();
+    }
+}
+
+#[test]
 fn gpu_attention_matches_where_a_split_has_several_stretches() {
     let mut cuda = cuda(test_gpu(), DType::F16);
     cuda.portable.flash = true;

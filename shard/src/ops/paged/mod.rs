@@ -35,7 +35,13 @@ pub struct Pages {
 pub struct LayerPages {
     pub keys: Tensor,
     pub values: Tensor,
+    /// Where those are bytes, the steps of the keys and of the values: `f32`, one for each head of a token.
+    /// A byte stands for `(byte - 128) * step`.
+    pub steps: Option<[Tensor; 2]>,
 }
+
+/// The byte that stands for zero.
+const ZERO_BYTE: f64 = 128.0;
 
 impl Pages {
     /// The most blocks that a cache can have, because candle's CUDA kernels index in 32 bits.
@@ -43,33 +49,47 @@ impl Pages {
         i32::MAX as usize / (BLOCK_TOKENS * kv_heads * head_dim)
     }
 
-    /// `dtype` is that of the activations. In f32 on a CPU, memory is taken only as blocks fill.
+    /// `dtype` is that of the activations, or `U8`. In f32 on a CPU, memory is taken only as blocks fill.
     pub fn new(shape: KvShape, dtype: DType, device: &Device, flash: bool) -> Result<Self> {
         let KvShape { layers, blocks, kv_heads, head_dim, kind, .. } = shape;
         let most = Self::max_blocks(kv_heads, head_dim);
         ensure!(blocks <= most, "the KV cache can hold at most {} tokens", most * BLOCK_TOKENS);
-        let zeros = || Tensor::zeros((blocks, BLOCK_TOKENS, kv_heads, head_dim), dtype, device);
-        let layer = |_| {
+        let pair = |width, dtype| -> Result<[Tensor; 2]> {
+            let zeros = || Tensor::zeros((blocks, BLOCK_TOKENS, kv_heads, width), dtype, device);
             let keys = zeros()?;
             // A clone shares its storage.
-            Ok(LayerPages { values: if kind == KvKind::Latent { keys.clone() } else { zeros()? }, keys })
+            Ok([keys.clone(), if kind == KvKind::Latent { keys } else { zeros()? }])
+        };
+        let layer = |_| {
+            let [keys, values] = pair(head_dim, dtype)?;
+            Ok(LayerPages {
+                keys,
+                values,
+                steps: (dtype == DType::U8).then(|| pair(1, DType::F32)).transpose()?,
+            })
         };
         let layers = (0..layers).map(layer).collect::<Result<_>>()?;
-        let flash = flash && dtype != DType::F32 && head_dim.is_multiple_of(8) && head_dim <= 512;
+        let flash = flash && dtype.size_in_bytes() == 2 && head_dim.is_multiple_of(8) && head_dim <= 512;
         Ok(Self { layers, shape, flash, device: device.clone() })
     }
 
     pub fn copy(&self, source: u32, target: u32) -> Result<()> {
         let source = Tensor::new(&[source], &self.device)?;
-        for pages in self.layers.iter().flat_map(|layer| [&layer.keys, &layer.values]) {
+        for pages in self
+            .layers
+            .iter()
+            .flat_map(|layer| [&layer.keys, &layer.values].into_iter().chain(layer.steps.iter().flatten()))
+        {
             pages.slice_set(&pages.index_select(&source, 0)?, 0, target as usize)?;
         }
         Ok(())
     }
 
     pub fn writes(&self, sequences: &[Sequence]) -> Result<Writes<'_>> {
-        let width = self.shape.kv_heads * self.shape.head_dim;
-        Ok(Writes { pages: self, scatters: Scatters::new(sequences, width, &self.device)? })
+        let KvShape { kv_heads, head_dim, .. } = self.shape;
+        let scatters = |width| Scatters::new(sequences, width, &self.device);
+        let steps = self.layers[0].steps.as_ref().map(|_| scatters(kv_heads)).transpose()?;
+        Ok(Writes { pages: self, scatters: scatters(kv_heads * head_dim)?, steps })
     }
 
     pub fn reads(&self, sequences: &[Sequence]) -> Result<Reads<'_>> {
@@ -90,14 +110,26 @@ impl Pages {
 pub struct Writes<'a> {
     pages: &'a Pages,
     scatters: Scatters,
+    steps: Option<Scatters>,
 }
 
 impl Writes<'_> {
     /// Stores the step's `keys` and `values`, each `(tokens, kv_heads, head_dim)`.
     pub fn write(&self, layer: usize, keys: &Tensor, values: Option<&Tensor>) -> Result<()> {
         let pages = &self.pages.layers[layer];
-        self.scatters.apply(&pages.keys, keys)?;
-        values.map_or(Ok(()), |values| self.scatters.apply(&pages.values, values))
+        let parts = [(&pages.keys, keys)].into_iter().chain(values.map(|values| (&pages.values, values)));
+        for (nth, (target, x)) in parts.enumerate() {
+            let Some((scatters, steps)) = self.steps.as_ref().zip(pages.steps.as_ref()) else {
+                self.scatters.apply(target, x)?;
+                continue;
+            };
+            let x = x.to_dtype(DType::F32)?;
+            let step = (x.abs()?.max_keepdim(2)? / f64::from(i8::MAX))?.maximum(f32::MIN_POSITIVE)?;
+            self.scatters
+                .apply(target, &(x.broadcast_div(&step)?.round()? + ZERO_BYTE)?.to_dtype(DType::U8)?)?;
+            scatters.apply(&steps[nth], &step)?;
+        }
+        Ok(())
     }
 }
 

@@ -7,8 +7,8 @@ use candle_core::{DType, Tensor};
 use candle_nn::ops::softmax_last_dim;
 use tengen_proto::BLOCK_TOKENS;
 
-use super::LayerPages;
 use super::varlen::{Varlen, lengths, slot};
+use super::{LayerPages, ZERO_BYTE};
 use crate::ops::Attention;
 
 /// The most values in one tile's scores, or in its copy of the keys.
@@ -110,10 +110,13 @@ impl Plain {
         let (_, heads, head_dim) = queries.dims3()?;
         let (blocks, _, kv_heads, _) = pages.keys.dims4()?;
         let group = heads / kv_heads;
-        let fetch = |pages: &Tensor| {
-            let rows = pages.reshape((blocks * BLOCK_TOKENS * kv_heads, head_dim))?;
-            let rows = rows.index_select(&tile.sources, 0)?.to_dtype(DType::F32)?;
-            rows.reshape((runs * kv_heads, keys, head_dim))
+        let select = |pages: &Tensor| {
+            let rows = pages.reshape((blocks * BLOCK_TOKENS * kv_heads, ()))?;
+            rows.index_select(&tile.sources, 0)?.to_dtype(DType::F32)?.reshape((runs * kv_heads, keys, ()))
+        };
+        let fetch = |stored: &Tensor, nth: usize| match &pages.steps {
+            Some(steps) => (select(stored)? - ZERO_BYTE)?.broadcast_mul(&select(&steps[nth])?),
+            None => select(stored),
         };
         // The query heads that share a KV head become rows of one matrix, so no key is repeated.
         let queries = queries
@@ -122,7 +125,7 @@ impl Plain {
             .transpose(1, 2)?
             .reshape((runs * kv_heads, group * count, head_dim))?;
         let shape = (runs, kv_heads, group, count, keys);
-        let mut scores = queries.matmul(&fetch(&pages.keys)?.t()?)?.reshape(shape)?;
+        let mut scores = queries.matmul(&fetch(&pages.keys, 0)?.t()?)?.reshape(shape)?;
         if let Some(cap) = attention.soft_cap.map(f64::from) {
             scores = ((scores / cap)?.tanh()? * cap)?;
         }
@@ -137,7 +140,7 @@ impl Plain {
             }
         };
         let weights = weights.reshape((runs * kv_heads, (), keys))?;
-        let mixed = weights.matmul(&fetch(&pages.values)?)?.reshape((runs, heads, count, head_dim))?;
+        let mixed = weights.matmul(&fetch(&pages.values, 1)?)?.reshape((runs, heads, count, head_dim))?;
         Ok(mixed.transpose(1, 2)?.reshape((runs * count, heads, head_dim))?)
     }
 }

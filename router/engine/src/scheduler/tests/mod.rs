@@ -31,6 +31,7 @@ const ROOMY: Settings = Settings {
     image_cache_bytes: 1000,
     image_token_bytes: 1,
     parameters: 135_000_000,
+    vocab_size: shard::VOCABULARY,
     groups: Groups { window: 0, window_blocks: 0, states: 0, snapshots: 0, unit_bytes: [1; 3] },
     long_rope_after: None,
     plan_ahead: false,

@@ -1,0 +1,44 @@
+//! Finds the model that `--draft-model` names, and checks that it can draft for the served one.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, ensure};
+use tengen_model::ModelFolder;
+use tengen_shard::ShardOptions;
+
+use crate::hub::Wanted;
+use crate::model::{self, ModelOptions};
+
+/// The shards' flags that describe the served model alone.
+pub const WITHHELD_FLAGS: [&str; 3] = ["quantize", "rope_scaling", "rope_factor"];
+
+pub fn find(
+    id: &str,
+    options: &ModelOptions,
+    shard: &ShardOptions,
+    served: &Path,
+) -> anyhow::Result<PathBuf> {
+    let shard = ShardOptions { quantize: None, rope_scaling: None, rope_factor: None, ..shard.clone() };
+    let check = |config: &str| tengen_shard::check(config, 1, &shard);
+    let found = model::find(&options.for_other(id), Wanted::Cached, &check);
+    let folder = found
+        .map_err(|error| anyhow!("--draft-model: {}", format!("{error:#}").replace("--model-id ", "")))?
+        .folder;
+    same_tokenizer(&folder, served)
+        .with_context(|| format!("--draft-model {id} cannot draft for this model"))?;
+    Ok(folder)
+}
+
+/// Added tokens may differ, as they often do within a family. That costs a few drafts, and changes no answer.
+fn same_tokenizer(draft: &Path, served: &Path) -> anyhow::Result<()> {
+    let (draft, served) = (ModelFolder(draft).ordinary_tokens()?, ModelFolder(served).ordinary_tokens()?);
+    for (id, pair) in draft.iter().zip(&served).enumerate() {
+        if let (Some(theirs), Some(ours)) = pair {
+            ensure!(
+                theirs == ours,
+                "it needs the same tokenizer, and its token {id} is {theirs:?} in place of {ours:?}"
+            );
+        }
+    }
+    Ok(())
+}
