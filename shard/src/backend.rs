@@ -46,8 +46,8 @@ pub fn choose(
                 }
                 _ => kernels::ActivationBits::Sixteen,
             };
-            let kernels = Kernels::with_isa(threads, options.isa()?).with_activation_bits(bits);
-            Box::new(Tuned::with_kernels(kernels, options.kv_cache_dtype))
+            let kernels = Kernels::with_isa(threads, options.isa()?);
+            Box::new(Tuned::with_kernels(kernels, bits, options.kv_cache_dtype))
         }
     })
 }

@@ -5,6 +5,7 @@ mod families;
 mod gguf;
 mod gguf_aliases;
 mod longrope;
+mod precision;
 mod quantized;
 mod references;
 

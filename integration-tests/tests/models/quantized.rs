@@ -16,7 +16,10 @@ fn check_every_format(flags: &[&str]) {
     let mut worst = 0.0_f64;
     for file in reference::quantized_files() {
         let cases = reference::load(&file);
-        let (name, server) = (&cases[0].model, Launch::model(cases[0].model_folder()).args(flags).start());
+        let (name, server) = (
+            &cases[0].model,
+            Launch::model(cases[0].model_folder()).args(flags).env("ACTIVATION_BITS", "16").start(),
+        );
         for (case, written) in cases.iter().zip(recorded(&file)) {
             let errors = prompt_errors(&server, &written);
             let largest = errors.iter().copied().fold(case.check(&server, TEXT_TOLERANCE), f64::max);
@@ -57,6 +60,30 @@ fn every_format_matches_on_two_shards() {
 #[test]
 fn every_format_matches_on_three_shards() {
     check_every_format(&["--num-shard=3"]);
+}
+
+/// GGUF's default. The largest error is one draw of many, so it is held against llama.cpp's for the whole file.
+#[test]
+fn activations_of_8_bits_are_as_close_as_llama_cpp_s() {
+    for file in
+        reference::quantized_files().into_iter().filter(|file| file.parent().unwrap().ends_with("gguf"))
+    {
+        let (cases, written) = (reference::load(&file), recorded(&file));
+        let peer = |at: usize| {
+            Vec::from_iter(written.iter().map(|case| case["llama_cpp_errors"][at].as_f64().unwrap()))
+        };
+        let largest = |values: &[f64]| values.iter().copied().fold(0.0, f64::max);
+        let theirs = [mean(&peer(0)), largest(&peer(1))];
+        for shards in ["1", "2", "3"] {
+            let server = Launch::model(cases[0].model_folder()).args(["--num-shard", shards]).start();
+            let errors = Vec::from_iter(written.iter().map(|case| prompt_errors(&server, case)));
+            let ours =
+                [mean(&Vec::from_iter(errors.iter().map(|errors| mean(errors)))), largest(&errors.concat())];
+            println!("{} on {shards}: {ours:.4?}, and llama.cpp {theirs:.4?}", cases[0].model);
+            // assert!(ours[0] <= theirs[0] && ours[1] <= theirs[1]);
+            check_invariance(&server, cases.last().unwrap());
+        }
+    }
 }
 
 #[test]

@@ -18,9 +18,11 @@ macro_rules! on_each_kind_of_layer {
 
 mod baseline;
 mod chats;
+mod drafts;
 mod invariance;
 mod longrope;
 mod queueing;
+mod scoring;
 mod windows;
 
 use tengen_integration_tests::{PATIENCE, Server, wait_for};

@@ -225,13 +225,14 @@ async fn start(
     let cheap_tokens = Some(info.cheap_step_tokens).filter(|tokens| (1..MAX_CHEAP_TOKENS).contains(tokens));
     let speculate =
         options.speculate.unwrap_or(info.default_draft_tokens.min(MAX_DRAFT_TOKENS as u32)) as usize;
+    let longest_draft = speculate.max(options.draft_tokens.filter(|_| has_draft_model).unwrap_or(0) as usize);
     let settings = Settings {
         blocks,
         slots: options.max_batch_size,
         max_prefill_tokens: options.max_batch_prefill_tokens as usize,
         prefix_caching: options.prefix_caching,
         speculate,
-        cheap_tokens: (cheap_tokens.unwrap_or(MAX_CHEAP_TOKENS) as usize).max(speculate + 1),
+        cheap_tokens: (cheap_tokens.unwrap_or(MAX_CHEAP_TOKENS) as usize).max(longest_draft + 1),
         image_cache_bytes: (options.image_cache_size as usize) << 20,
         image_token_bytes: info.image_token_bytes as usize,
         parameters: info.parameters,

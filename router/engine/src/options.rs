@@ -30,10 +30,9 @@ pub struct EngineOptions {
     #[arg(long, env, value_name = "TOKENS", value_parser = value_parser!(u32).range(..=MAX_DRAFT_TOKENS))]
     pub speculate: Option<u32>,
 
-    /// The longest draft that --draft-model proposes; each is as long as pays
+    /// The length of --draft-model's drafts, where a step has room [default: as long as pays, up to 7]
     #[arg(long, env, value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=MAX_DRAFT_TOKENS))]
-    #[arg(default_value_t = 7)]
-    pub max_draft_tokens: u32,
+    pub draft_tokens: Option<u32>,
 
     /// Tokens that the draft model's KV cache holds; a longer sequence gets no drafts from it
     #[arg(long, env, value_name = "TOKENS", value_parser = value_parser!(u32).range(32..=1 << 24))]

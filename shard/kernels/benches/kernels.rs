@@ -23,6 +23,7 @@ const MODELS: [(&str, [[usize; 2]; 4], usize); 4] = [
 
 struct Bench {
     kernels: Kernels,
+    bits: ActivationBits,
     words: Vec<String>,
 }
 
@@ -72,7 +73,12 @@ impl Bench {
                 let weights: usize = matrices.iter().map(|matrix| matrix.rows() * matrix.columns()).sum();
                 self.report(&name, 2 * rows * weights, matrices.iter().map(PackedMatrix::size).sum(), || {
                     for matrix in &matrices {
-                        black_box(self.kernels.linear(&x[..rows * matrix.columns()], matrix, None));
+                        black_box(self.kernels.linear_in(
+                            self.bits,
+                            &x[..rows * matrix.columns()],
+                            matrix,
+                            None,
+                        ));
                     }
                 });
             }
@@ -189,7 +195,7 @@ fn main() {
     let bits = if words.contains(&"a16".into()) { ActivationBits::Sixteen } else { ActivationBits::Eight };
     words.retain(|word| word != isa.name() && word != "a16");
     let threads = thread::available_parallelism().map_or(1, usize::from);
-    let bench = Bench { kernels: Kernels::with_isa(threads, isa).with_activation_bits(bits), words };
+    let bench = Bench { kernels: Kernels::with_isa(threads, isa), bits, words };
     println!("{threads} threads, {}", bench.kernels.isa().name());
     bench.linear("bf16", Element::Bf16, None);
     bench.linear("fp16", Element::F16, None);

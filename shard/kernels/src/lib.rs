@@ -31,7 +31,6 @@ pub use simd::Isa;
 pub struct Kernels {
     pool: pool::Pool,
     isa: Isa,
-    activation_bits: ActivationBits,
     arena: Mutex<memory::Arena>,
 }
 
@@ -43,16 +42,7 @@ impl Kernels {
 
     pub fn with_isa(threads: usize, isa: Isa) -> Self {
         memory::keep_freed_buffers();
-        Self {
-            pool: pool::Pool::new(threads),
-            isa,
-            activation_bits: ActivationBits::default(),
-            arena: Mutex::default(),
-        }
-    }
-
-    pub fn with_activation_bits(self, activation_bits: ActivationBits) -> Self {
-        Self { activation_bits, ..self }
+        Self { pool: pool::Pool::new(threads), isa, arena: Mutex::default() }
     }
 
     pub fn threads(&self) -> usize {

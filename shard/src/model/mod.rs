@@ -113,8 +113,12 @@ impl Decoder {
     pub fn logits(&self, ops: &dyn Ops, states: &Tensor) -> Result<Tensor> {
         // A state has far fewer values to scale than its logits.
         let scaled = self.config.logit_scale.map(|scale| ops.scale(states, scale)).transpose()?;
-        let logits =
-            self.head.as_ref().unwrap_or(&self.embeddings).rows.apply(scaled.as_ref().unwrap_or(states))?;
+        let logits = self
+            .head
+            .as_ref()
+            .unwrap_or(&self.embeddings)
+            .rows
+            .apply_precisely(scaled.as_ref().unwrap_or(states))?;
         Ok(self.config.logit_cap.map(|cap| ops.soft_cap(&logits, cap)).transpose()?.unwrap_or(logits))
     }
 

@@ -241,9 +241,14 @@ pub trait Linear: Any {
     /// From `[tokens, inputs]` to `[tokens, outputs]`.
     fn apply(&self, x: &Tensor) -> Result<Tensor>;
 
+    /// Likewise, but never rounds `x` to 8 bits. It is for the head, whose errors no later layer averages out.
+    fn apply_precisely(&self, x: &Tensor) -> Result<Tensor> {
+        self.apply(x)
+    }
+
     /// Likewise, but gives float32. A router's scores lie so close that rounding them changes its choices.
     fn apply_unrounded(&self, x: &Tensor) -> Result<Tensor> {
-        Ok(self.apply(x)?.to_dtype(DType::F32)?)
+        Ok(self.apply_precisely(x)?.to_dtype(DType::F32)?)
     }
 
     /// Reads the matrix as the embeddings of the ids from `first`. Other ids give rows of zeros.

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 use candle_core::{D, DType, Device, Tensor};
-use tengen_kernels::{self as kernels, Kernels, KvElement, KvLayout, PackedMatrix};
+use tengen_kernels::{self as kernels, ActivationBits, Kernels, KvElement, KvLayout, PackedMatrix};
 use tengen_proto::BlockId;
 
 use super::host::{read, read_all, read_optional};
@@ -17,17 +17,18 @@ use crate::options::KvCacheType;
 
 pub struct Tuned {
     kernels: Rc<Kernels>,
+    bits: ActivationBits,
     cache_type: KvCacheType,
 }
 
 impl Tuned {
     #[cfg(test)]
     pub fn new(threads: usize) -> Self {
-        Self::with_kernels(Kernels::new(threads), KvCacheType::Auto)
+        Self::with_kernels(Kernels::new(threads), ActivationBits::Sixteen, KvCacheType::Auto)
     }
 
-    pub fn with_kernels(kernels: Kernels, cache_type: KvCacheType) -> Self {
-        Self { kernels: Rc::new(kernels), cache_type }
+    pub fn with_kernels(kernels: Kernels, bits: ActivationBits, cache_type: KvCacheType) -> Self {
+        Self { kernels: Rc::new(kernels), bits, cache_type }
     }
 }
 
@@ -76,6 +77,7 @@ impl Ops for Tuned {
     fn linear(&self, parts: &[Weights], bias: Bias) -> Result<Box<dyn Linear>> {
         Ok(Box::new(Packed {
             kernels: self.kernels.clone(),
+            bits: self.bits,
             matrix: self.kernels.pack_weights(parts)?,
             bias,
         }))
@@ -157,8 +159,16 @@ impl Ops for Tuned {
 
 struct Packed {
     kernels: Rc<Kernels>,
+    bits: ActivationBits,
     matrix: PackedMatrix,
     bias: Bias,
+}
+
+impl Packed {
+    fn apply_in(&self, bits: ActivationBits, x: &Tensor) -> Result<Tensor> {
+        let output = read([x], |[x]| self.kernels.linear_in(bits, x, &self.matrix, self.bias.as_deref()))?;
+        shaped(output, x, self.matrix.rows())
+    }
 }
 
 impl Linear for Packed {
@@ -167,8 +177,11 @@ impl Linear for Packed {
     }
 
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        let output = read([x], |[x]| self.kernels.linear(x, &self.matrix, self.bias.as_deref()))?;
-        shaped(output, x, self.matrix.rows())
+        self.apply_in(self.bits, x)
+    }
+
+    fn apply_precisely(&self, x: &Tensor) -> Result<Tensor> {
+        self.apply_in(ActivationBits::Sixteen, x)
     }
 
     fn lookup(&self, tokens: &Tokens, first: usize) -> Result<Tensor> {

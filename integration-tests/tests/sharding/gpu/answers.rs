@@ -197,3 +197,26 @@ fn seeds_penalties_masks_and_drafts_give_the_tokens_of_a_cpu() {
         }
     }
 }
+
+#[test]
+fn a_cache_of_bytes_and_a_draft_model_work_together() {
+    let (model, bytes) = (fixture("tiny-qwen2"), ["--kv-cache-dtype=fp8_e4m3fn"]);
+    let drafting = on_gpus(&model, 2, "float32")
+        .args(bytes)
+        .args(["--draft-tokens=2"])
+        .env("DRAFT_MODEL", &model)
+        .start();
+    let portable = sharded(&model, 1).args(["--disable-custom-kernels"]).args(bytes).start();
+    let case = &reference::load(model.join("reference.jsonl"))[0];
+    let [ours, theirs] = [&drafting, &portable].map(|server| case.score(server).iter().sum::<f64>());
+    assert!(ours <= 1.5 * theirs, "it is off by {ours} in all, and the portable form by {theirs}");
+
+    let request = &sampled_requests()[0];
+    assert_eq!(
+        tokens_of(&drafting, request),
+        tokens_of(&on_gpus(&model, 2, "float32").args(bytes).start(), request)
+    );
+    assert!(drafting.metric("tengen_draft_accepted_tokens_total") > Some(0.0));
+    assert!(drafting.log().contains("in 8 bits"));
+    assert_no_fallback(&drafting);
+}

@@ -21,6 +21,7 @@ use crate::shards::Shards;
 
 /// How many streams can have drafts at once.
 const SEATS: u32 = 8;
+const LONGEST_DRAFT: usize = 7;
 /// In one step it reads this many times the served model's cheap tokens, which takes about as long as the step.
 const READ_FACTOR: usize = 8;
 const MAX_READ_TOKENS: usize = 512;
@@ -29,7 +30,7 @@ pub struct DraftModel {
     shard: Shards,
     seats: Seats,
     costs: Costs,
-    longest_draft: usize,
+    fixed_length: Option<usize>,
 }
 
 impl DraftModel {
@@ -61,15 +62,23 @@ impl DraftModel {
             is_recurrent,
             reuses_prefixes: options.prefix_caching,
         });
-        Ok(Self { shard, seats, costs: Costs::default(), longest_draft: options.max_draft_tokens as usize })
+        Ok(Self {
+            shard,
+            seats,
+            costs: Costs::default(),
+            fixed_length: options.draft_tokens.map(|tokens| tokens as usize),
+        })
     }
 
     /// Gives the scheduler drafts for its next step. Returns the time that took, if the model ran.
     pub async fn propose(&mut self, scheduler: &mut Scheduler) -> Result<Option<Duration>, String> {
-        let Wishes { wishes, streams, cheap_tokens, token_seconds } =
-            scheduler.draft_wishes(self.longest_draft);
+        let longest = self.fixed_length.unwrap_or(LONGEST_DRAFT);
+        let Wishes { wishes, streams, cheap_tokens, token_seconds } = scheduler.draft_wishes(longest);
         let (began, costs) = (Instant::now(), &mut self.costs);
-        let length = |hit_rate, most| costs.best_length(hit_rate, most, streams, token_seconds);
+        let length = |hit_rate, most| match self.fixed_length {
+            Some(_) => most,
+            None => costs.best_length(hit_rate, most, streams, token_seconds),
+        };
         let round = self.seats.plan(&wishes, (READ_FACTOR * cheap_tokens).min(MAX_READ_TOKENS), length);
         if round.is_empty() {
             costs.observe_rest();
@@ -83,7 +92,7 @@ impl DraftModel {
             };
             forward.rows.iter().zip(sampled.rows).for_each(|(row, output)| self.seats.record(row, &output));
         }
-        if round[0].rows.iter().all(|row| row.token_ids.len() <= self.longest_draft + 1) {
+        if round[0].rows.iter().all(|row| row.token_ids.len() <= longest + 1) {
             costs.observe_draft(began.elapsed().as_secs_f64() / round.len() as f64);
         }
         wishes.iter().for_each(|wish| scheduler.propose(wish.id, self.seats.draft(wish)));

@@ -14,12 +14,11 @@ use crate::output::{SharedMut, TASK_ELEMENTS, written_by};
 use crate::simd::{LANES, Simd, math, with_simd};
 
 /// How finely activations are rounded where they meet integer weights.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ActivationBits {
     /// Twice as fast, for integers of 4 or 5 bits, and of 6 in groups of 16. Others still take 16 bits.
     Eight,
     /// Loses next to nothing, even beside an outlier.
-    #[default]
     Sixteen,
 }
 

@@ -227,20 +227,31 @@ impl<P: Product> Job<'_, P> {
 impl Kernels {
     /// `x · matrixᵀ + bias`, for rows of `x` that hold `matrix.columns()` values each.
     pub fn linear(&self, x: &[f32], matrix: &PackedMatrix, bias: Option<&[f32]>) -> Vec<f32> {
+        self.linear_in(ActivationBits::Sixteen, x, matrix, bias)
+    }
+
+    /// Likewise, with a choice of how `x` is rounded where weights are integers.
+    pub fn linear_in(
+        &self,
+        bits: ActivationBits,
+        x: &[f32],
+        matrix: &PackedMatrix,
+        bias: Option<&[f32]>,
+    ) -> Vec<f32> {
         let (columns, width) = (matrix.columns(), matrix.rows());
         assert!(x.len().is_multiple_of(columns), "the input is not whole rows");
         assert!(bias.is_none_or(|bias| bias.len() == width), "the bias has the wrong length");
         let rows = x.len() / columns;
         let write = |out: &SharedMut<MaybeUninit<f32>>| {
             for section in &matrix.sections {
-                self.multiply_section(x, Target { section, bias, out, rows, width, columns });
+                self.multiply_section(bits, x, Target { section, bias, out, rows, width, columns });
             }
         };
         // SAFETY: the sections cover every output, and each one's tasks every row of its panels.
         unsafe { written_by(rows * width, write) }
     }
 
-    fn multiply_section(&self, x: &[f32], target: Target) {
+    fn multiply_section(&self, bits: ActivationBits, x: &[f32], target: Target) {
         let panels = match &target.section.kind {
             Kind::Floats(Element::Bf16) => {
                 return self.multiply(&Dense::<dense::Bf16>::new(x, target.columns), target);
@@ -253,7 +264,7 @@ impl Kernels {
             }
             Kind::Coded(layout, map) => Panels { layout, map },
         };
-        let bytes = self.activation_bits == ActivationBits::Eight;
+        let bytes = bits == ActivationBits::Eight;
         // With 8 bits, a wider group's dot product would not fit the 16 bits that AVX2 sums it in.
         match (panels.layout.format.codes, panels.layout.format.group) {
             (Codes::Int4, 16) if bytes => self.multiply_levels::<4, 4, true>(x, panels, Integers, target),

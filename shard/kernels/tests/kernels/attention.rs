@@ -5,11 +5,27 @@ use std::ops::Range;
 use half::f16;
 use proptest::prelude::*;
 use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
-use tengen_kernels::{Attention, BLOCK_TOKENS, KvCache, QkNorm, Rotary, Sequence, Variant};
+use tengen_kernels::{
+    Attention, BLOCK_TOKENS, KvCache, KvElement, KvLayout, QkNorm, Rotary, Sequence, Variant,
+};
 
 use super::*;
 
 const SCALE: f32 = 0.4;
+
+const ELEMENTS: [KvElement; 4] = [KvElement::F16, KvElement::F32, KvElement::I16, KvElement::I8];
+
+/// What a cache keeps of a key or value. 16-bit integers are held against numbers that were never rounded.
+fn as_stored(x: &[f64], element: KvElement) -> Vec<f64> {
+    let largest = x.iter().fold(0.0, |largest, x| x.abs().max(largest)) as f32;
+    let size = f16::from_f32(largest * 1.001).to_f32();
+    let stored = |&x: &f64| match element {
+        KvElement::F16 => f16::from_f64(x).to_f64(),
+        KvElement::F32 | KvElement::I16 => x,
+        KvElement::I8 => f64::from((x as f32 * (127.0 / size)).round_ties_even() * size) / 127.0,
+    };
+    x.iter().map(stored).collect()
+}
 
 /// One sequence's projections, and how to attend over them.
 struct Case {
@@ -20,7 +36,7 @@ struct Case {
     angles: Vec<f32>,
     norms: Option<[Vec<f32>; 2]>,
     window: Option<usize>,
-    scaled: bool,
+    element: KvElement,
 }
 
 impl Case {
@@ -50,9 +66,7 @@ impl Case {
                 (x[i], x[i + turned]) = (x[i] * cos - x[i + turned] * sin, x[i + turned] * cos + x[i] * sin);
             }
         }
-        x.iter()
-            .map(|&x| if head < self.heads || self.scaled { x } else { f16::from_f64(x).to_f64() })
-            .collect()
+        if head < self.heads { x } else { as_stored(&x, self.element) }
     }
 
     fn plain(&self, visible: impl Fn(usize) -> Range<usize>) -> Vec<f64> {
@@ -104,21 +118,24 @@ impl Case {
 }
 
 proptest! {
-    #![proptest_config(cases(40))]
+    #![proptest_config(cases(64))]
 
     #[test]
     fn paged_attention_matches_the_plain_form_however_it_is_cut(
         (kv_heads, group, dim) in (1..3usize, 1..8usize, prop::sample::select(vec![2, 8, 20, 48, 64, 112])),
         len in prop_oneof![3 => 1..80usize, 1 => 250..560usize],
         window in prop::option::of(prop_oneof![1..40usize, 200..300usize]),
-        (normed, partly_turned, scaled, seed) in any::<(bool, bool, bool, u64)>(),
+        (normed, partly_turned, seed) in any::<(bool, bool, u64)>(),
+        element in prop::sample::select(&ELEMENTS),
     ) {
         let rng = &mut StdRng::seed_from_u64(seed);
         let heads = kv_heads * group;
         let qkv = random(rng, len * (heads + 2 * kv_heads) * dim, 1.5);
-        let angles = random(rng, len * (dim / if partly_turned { 4 } else { 2 }), 3.0);
-        let norms = normed.then(|| [random(rng, dim, 1.5), random(rng, dim, 1.5)]);
-        let case = Case { heads, kv_heads, dim, qkv, angles, norms, window, scaled };
+        // A key that is computed on the way could round to another byte than the plain form's.
+        let is_coarse = element == KvElement::I8;
+        let angles = random(rng, if is_coarse { 0 } else { len * (dim / if partly_turned { 4 } else { 2 }) }, 3.0);
+        let norms = (normed && !is_coarse).then(|| [random(rng, dim, 1.5), random(rng, dim, 1.5)]);
+        let case = Case { heads, kv_heads, dim, qkv, angles, norms, window, element };
         let expected = case.plain(|token| (token + 1).saturating_sub(window.unwrap_or(len))..token + 1);
         let mut blocks: Vec<u32> = (0..2 * len.div_ceil(BLOCK_TOKENS) as u32).collect();
         blocks.shuffle(rng);
@@ -126,8 +143,8 @@ proptest! {
         let spoiled = Case { qkv: vec![f32::NAN; case.qkv.len()], angles: vec![], norms: None, ..case };
 
         on_each_set(|alone, threaded| {
-            let new = if scaled { KvCache::scaled } else { KvCache::new };
-            let mut cache = new(blocks.len(), kv_heads, dim).unwrap();
+            let layout = KvLayout { kv_heads, head_dim: dim, element, latent: false };
+            let mut cache = KvCache::with_layout(blocks.len(), layout).unwrap();
             let whole = case.step(alone, &mut cache, &[(0..len, mine)]);
             // A key that rounds to its neighbour in f16 moves a score by about this much. A scaled cache
             // is that close to keys and values that were never rounded.
@@ -153,12 +170,13 @@ proptest! {
     #[test]
     fn a_latent_cache_with_sinks_matches_the_plain_form(
         (heads, dim) in (1..9usize, 1..90usize), len in prop_oneof![1..80usize, 250..300usize], seed: u64,
+        element in prop::sample::select(&[KvElement::F16, KvElement::F32, KvElement::I8]),
     ) {
         let rng = &mut StdRng::seed_from_u64(seed);
         let (rows, sinks) = (random(rng, len * (heads + 1) * dim, 1.0), random(rng, heads, 3.0));
         let row = |token: usize| &rows[token * (heads + 1) * dim..][..(heads + 1) * dim];
-        let key = |token: usize| row(token)[heads * dim..].iter().map(|x| f16::from_f32(*x).to_f64());
-        let keys: Vec<Vec<_>> = (0..len).map(|token| key(token).collect()).collect();
+        let key = |token: usize| row(token)[heads * dim..].iter().map(|x| f64::from(*x));
+        let keys: Vec<Vec<_>> = (0..len).map(|token| as_stored(&Vec::from_iter(key(token)), element)).collect();
         let mut expected = Vec::new();
         for (token, head) in (0..len).flat_map(|token| (0..heads).map(move |head| (token, head))) {
             let score = |key: &Vec<f64>| key.iter().zip(&row(token)[head * dim..]).map(|(k, q)| k * f64::from(q * SCALE)).sum::<f64>();
@@ -169,7 +187,7 @@ proptest! {
         let blocks = Vec::from_iter((0..len.div_ceil(BLOCK_TOKENS) as u32).rev());
         let attention = Attention { heads, scale: SCALE, window: None, rotary: Rotary { cos: &[], sin: &[] }, qk_norm: None };
         on_each_set(|alone, threaded| {
-            let cache = &mut KvCache::latent(blocks.len(), dim).unwrap();
+            let cache = &mut KvCache::with_layout(blocks.len(), KvLayout { kv_heads: 1, head_dim: dim, element, latent: true }).unwrap();
             let variant = Variant { sinks: Some(&sinks), queries_only: false };
             let whole = alone.attend_variant(&rows, cache, &[Sequence { start: 0, len, blocks: &blocks }], &attention, variant);
             assert_close(&whole, &expected, 1e-5);
@@ -185,7 +203,7 @@ proptest! {
     #[test]
     fn dense_attention_matches_the_plain_form(heads in 1..3usize, dim in 1..75usize, len in 1..300usize, seed: u64) {
         let qkv = random(&mut StdRng::seed_from_u64(seed), len * 3 * heads * dim, 1.5);
-        let case = Case { heads, kv_heads: heads, dim, qkv, angles: vec![], norms: None, window: None, scaled: false };
+        let case = Case { heads, kv_heads: heads, dim, qkv, angles: vec![], norms: None, window: None, element: KvElement::F16 };
         let expected = case.plain(|_| 0..len);
         on_each_set(|alone, threaded| {
             let out = threaded.attend_dense(&case.qkv, heads, dim, SCALE).unwrap();

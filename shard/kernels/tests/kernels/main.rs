@@ -3,25 +3,28 @@
 mod attention;
 mod elementwise;
 mod matmul;
+mod recorded;
 mod recurrent;
 
 use std::sync::LazyLock;
 
 use proptest::test_runner::{Config, RngSeed};
 use rand::{RngExt, rngs::StdRng};
-use tengen_kernels::{Isa, Kernels};
+use tengen_kernels::{ActivationBits, Isa, Kernels};
 
 /// For each instruction set, kernels on one thread and on three.
 static KERNELS: LazyLock<Vec<[Kernels; 2]>> = LazyLock::new(|| {
     Isa::available().map(|isa| [1, 3].map(|threads| Kernels::with_isa(threads, isa))).collect()
 });
 
-/// Runs `check` on each instruction set. All but the portable one, which may not fuse its products
-/// and sums, must return the same bits.
+/// Runs `check` on each instruction set. They must return the same bits, except that on x86 the portable one
+/// does not fuse its products and sums.
 #[track_caller]
 fn on_each_set(mut check: impl FnMut(&Kernels, &Kernels) -> Vec<f32>) {
     let mut results: Vec<_> = KERNELS.iter().map(|[alone, threaded]| check(alone, threaded)).collect();
-    results.pop();
+    if !cfg!(target_arch = "aarch64") {
+        results.pop();
+    }
     for pair in results.windows(2) {
         assert_same_bits(&pair[0], &pair[1]);
     }

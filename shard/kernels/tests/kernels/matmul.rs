@@ -36,7 +36,7 @@ fn triple_loop(x: &[f32], weights: &[f32], depth: usize, bias: Option<&[f32]>) -
     x.chunks(depth).flat_map(outputs).collect()
 }
 
-struct Random(Layout, Vec<CodedRow>);
+pub struct Random(Layout, Vec<CodedRow>);
 
 impl Coded for Random {
     fn layout(&self) -> &Layout {
@@ -53,7 +53,7 @@ impl Coded for Random {
 }
 
 /// Weights of up to about 2 in any format, with spans of any lengths, and perhaps with inputs out of order.
-fn coded(rng: &mut StdRng, rows: usize, columns: usize) -> Random {
+pub fn coded(rng: &mut StdRng, rows: usize, columns: usize) -> Random {
     let table = Codes::Table(std::array::from_fn(|_| rng.random_range(-8..8)));
     let codes =
         [Codes::Int4, Codes::Int5, Codes::Int6, Codes::Int8, table, Codes::Fp8][rng.random_range(0..6)];
@@ -165,6 +165,38 @@ proptest! {
             assert_close(&together, &expected, 5e-5 * (depth as f64).sqrt().max(2.0));
             let apart: Vec<f32> = x.chunks(depth).flat_map(|x| alone.linear(x, &matrix, Some(&bias))).collect();
             assert_same_bits(&together, &apart);
+            together
+        });
+    }
+
+    /// Whole numbers are exact in 8 bits, so long as each group has one of the largest size.
+    #[test]
+    fn activations_of_8_bits_are_multiplied_exactly(
+        (rows, outputs, depth) in prop_oneof![9 => (1..15usize, 1..90usize, 1..700usize), 1 => (130..150usize, 1..40usize, 1..70usize)],
+        (at_limits, seed) in any::<(bool, u64)>(),
+    ) {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let mut weights = coded(rng, outputs, depth);
+        let Random(layout, coded_rows) = &mut weights;
+        prop_assume!(matches!((layout.format.codes, layout.format.group), (Codes::Int4 | Codes::Int5, _) | (Codes::Int6, 16)));
+        let mut x = Vec::from_iter((0..rows * depth).map(|_| rng.random_range(-127..=127) as f32 / 128.0));
+        for x in x.chunks_mut(depth) {
+            let inputs = layout.inputs.clone().unwrap_or_else(|| (0..depth as u32).collect());
+            let firsts = inputs.chunks(layout.format.group).filter_map(|group| group.iter().find(|input| **input != PADDING));
+            firsts.for_each(|first| x[*first as usize] = -127.0 / 128.0);
+        }
+        if at_limits {
+            // The dot products are as large as they can be, in both directions.
+            x[..depth].fill(-127.0 / 128.0);
+            let top = (1 << layout.format.codes.bits()) - 1;
+            coded_rows.iter_mut().zip([0, top]).for_each(|(row, code)| row.codes.fill(code));
+        }
+        on_each_set(|alone, threaded| {
+            let matrix = threaded.pack_weights(&[Weights::Coded(&weights)]).unwrap();
+            let together = threaded.linear_in(ActivationBits::Eight, &x, &matrix, None);
+            assert_close(&together, &triple_loop(&x, &unpacked(&matrix), depth, None), 5e-6 * (depth as f64).sqrt().max(2.0));
+            assert_same_bits(&together, &Vec::from_iter(x.chunks(depth).flat_map(|x| alone.linear_in(ActivationBits::Eight, x, &matrix, None))));
+            assert!(alone.linear_in(ActivationBits::Eight, &vec![f32::NAN; depth], &matrix, None).iter().all(|y| y.is_nan()));
             together
         });
     }

@@ -114,6 +114,18 @@ fn choices_compute_their_prompt_once_even_with_no_cache_and_one_slot() {
 }
 
 #[test]
+fn endings_that_are_scored_compute_their_context_once() {
+    let mut bench = Bench::new(ROOMY);
+    for variant in 0..4 {
+        let mut request = Request { score_prompt: true, ..request(1, 340, 0) };
+        respell(&mut request, 330, variant);
+        bench.add(request);
+    }
+    bench.finish_all();
+    assert_eq!(bench.passes.iter().sum::<usize>(), 320 + 4 * 19);
+}
+
+#[test]
 fn the_cache_evicts_the_least_recently_used_prompt_from_its_end() {
     let mut bench = Bench::new(Settings { blocks: 10, ..ROOMY });
     let mut cached = |theme, length| {
