@@ -2,7 +2,7 @@
 //!
 //! `cargo run --release -p tengen-integration-tests --example divergence -- HUB_ID [FILE...]`
 //!
-//! A file is a text, or a GGUF of the same model, which is measured beside `--quantize q8` and `q4`.
+//! A file is a text, or a GGUF of the same model, which is measured beside `--quantize q8`, `q4` and an 8-bit KV cache.
 //!
 //! It takes the first tokens of each text, and asks real shards for the whole distribution at each. The
 //! default texts are never edited, so that figures from different releases can be compared.
@@ -23,7 +23,7 @@ use tonic::Streaming;
 const TOKENS_PER_FILE: usize = 512;
 const BLOCKS: u32 = (TOKENS_PER_FILE / BLOCK_TOKENS) as u32;
 const TEXTS: [&str; 4] = ["article.txt", "code.txt", "dialogue.txt", "story.txt"];
-const FORMATS: [&str; 2] = ["q8", "q4"];
+const FLAGS: [&str; 3] = ["--quantize=q8", "--quantize=q4", "--kv-cache-dtype=int8"];
 
 struct Shard {
     requests: mpsc::UnboundedSender<StepRequest>,
@@ -103,7 +103,7 @@ fn main() {
     let texts = tokenize(&model, &files);
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let mut full = Shard::start(&model, &sockets.path().join("full"), &[]).await;
-        let flagged = FORMATS.map(|format| (format, model.as_path(), vec!["--quantize", format]));
+        let flagged = FLAGS.map(|flag| (flag, model.as_path(), vec![flag]));
         let mut quantized = Vec::new();
         for (name, model, flags) in
             flagged.into_iter().chain(ggufs.iter().map(|file| (file.as_str(), Path::new(file), vec![])))

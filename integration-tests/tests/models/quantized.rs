@@ -80,7 +80,7 @@ fn activations_of_8_bits_are_as_close_as_llama_cpp_s() {
             let ours =
                 [mean(&Vec::from_iter(errors.iter().map(|errors| mean(errors)))), largest(&errors.concat())];
             println!("{} on {shards}: {ours:.4?}, and llama.cpp {theirs:.4?}", cases[0].model);
-            // assert!(ours[0] <= theirs[0] && ours[1] <= theirs[1]);
+            assert!(ours[0] <= theirs[0] && ours[1] <= theirs[1], "{}", cases[0].model);
             check_invariance(&server, cases.last().unwrap());
         }
     }

@@ -3,6 +3,7 @@
 //! A matrix is packed once into panels of 16 outputs. Each output sums over its inputs in order,
 //! whatever the shape of the tile that computes it, and that is what makes the product batch-invariant.
 
+mod chunked;
 pub(crate) mod dense;
 mod format;
 mod fp8;
@@ -24,6 +25,7 @@ pub use panel::{PanelMap, pack_panel};
 pub use quantize::Quantizer;
 pub use rows::{Element, Rows};
 
+use self::chunked::CHUNKED_TASK_ROWS;
 use self::dense::Dense;
 use self::fp8::Fp8;
 use self::pack::{Kind, Section};
@@ -44,8 +46,6 @@ const TASK_PANELS: usize = 4;
 const TASK_INPUT_BYTES: usize = 256 << 10;
 /// With fewer rows in a task, reading the weights once more would cost more than the cache saves.
 const MIN_TASK_ROWS: usize = 8 * TILE_ROWS;
-/// Enough rows that unpacking their weights costs about a hundredth of the time.
-const UNPACKED_TASK_ROWS: usize = 22 * TILE_ROWS;
 
 /// How far ahead a lone tile prefetches its panel, in bytes. Tiles of several panels need much less.
 const LOOKAHEAD: usize = 4096;
@@ -253,15 +253,9 @@ impl Kernels {
 
     fn multiply_section(&self, bits: ActivationBits, x: &[f32], target: Target) {
         let panels = match &target.section.kind {
-            Kind::Floats(Element::Bf16) => {
-                return self.multiply(&Dense::<dense::Bf16>::new(x, target.columns), target);
-            }
-            Kind::Floats(Element::F16) => {
-                return self.multiply(&Dense::<dense::F16>::new(x, target.columns), target);
-            }
-            Kind::Floats(Element::F32) => {
-                return self.multiply(&Dense::<dense::F32>::new(x, target.columns), target);
-            }
+            Kind::Floats(Element::Bf16) => return self.multiply_floats::<dense::Bf16>(x, target),
+            Kind::Floats(Element::F16) => return self.multiply_floats::<dense::F16>(x, target),
+            Kind::Floats(Element::F32) => return self.multiply_floats::<dense::F32>(x, target),
             Kind::Coded(layout, map) => Panels { layout, map },
         };
         let bytes = bits == ActivationBits::Eight;
@@ -285,6 +279,10 @@ impl Kernels {
         }
     }
 
+    fn multiply_floats<L: dense::Line>(&self, x: &[f32], target: Target) {
+        self.multiply(&Dense::<L>::new(x, target.columns), target)
+    }
+
     fn multiply_levels<const BITS: usize, const WORDS: usize, const BYTES: bool>(
         &self,
         x: &[f32],
@@ -297,7 +295,7 @@ impl Kernels {
         if target.rows <= DIRECT_ROWS {
             return self.multiply(&product, target);
         }
-        self.for_tasks(target, UNPACKED_TASK_ROWS, &|rows, panels| {
+        self.for_tasks(target, CHUNKED_TASK_ROWS, &|rows, panels| {
             // SAFETY: each task has its own rows or its own panels.
             with_simd!(self.isa, |s| unsafe { product.task(s, target, rows, panels) })
         });

@@ -7,11 +7,12 @@ use std::array::from_fn;
 use std::cell::RefCell;
 use std::ops::Range;
 
+use super::chunked::{Pass, Vector};
 use super::format::Offsets;
 use super::inputs::{Group, Inputs};
 use super::panel::{CHUNK, Line};
 use super::unpack::{Factors, Levels, Panels};
-use super::{PANEL, Prefetch, Product, Sums, TILE_ROWS, Target, even_pieces};
+use super::{PANEL, Prefetch, Product, Sums, TILE_ROWS, Target, even_pieces, fits};
 use crate::memory::CACHE_LINE;
 use crate::simd::Simd;
 
@@ -116,75 +117,56 @@ impl<L: Levels<BITS>, const BITS: usize, const WORDS: usize, const BYTES: bool>
         self.panels.layout.format.offsets != Offsets::Symmetric
     }
 
-    /// Multiplies any number of rows, a chunk at a time, so that their inputs are read from the second-level cache.
+    /// Multiplies any number of rows.
     ///
     /// # Safety
     /// No other task may have these rows of these panels.
     pub unsafe fn task<S: Simd>(&self, s: S, target: Target, rows: Range<usize>, panels: Range<usize>) {
-        // Each output needs two registers: its sum, and its group's dot product.
+        let (task, chunks) = ((rows.clone(), panels), (self.panels.map.chunks, self.panels.map.stride));
         // SAFETY: the caller's promise.
-        SCRATCH.with_borrow_mut(|scratch| unsafe {
-            if const { 4 * TILE_ROWS < S::REGISTERS } {
-                self.blocks::<S, 2>(s, target, rows, panels, scratch)
+        UNPACKED.with_borrow_mut(|unpacked| unsafe {
+            // With more panels, a tile's dot products and its levels would not fit the registers.
+            if const { fits::<S>(TILE_ROWS, 2) } {
+                target.by_chunks::<S, 2>(s, task, chunks, |pass| {
+                    self.add::<S, 2>(s, target, &rows, pass, unpacked)
+                })
             } else {
-                self.blocks::<S, 1>(s, target, rows, panels, scratch)
+                target.by_chunks::<S, 1>(s, task, chunks, |pass| {
+                    self.add::<S, 1>(s, target, &rows, pass, unpacked)
+                })
             }
         })
     }
 
-    /// # Safety
-    /// As for [`Self::task`].
-    unsafe fn blocks<S: Simd, const PANELS: usize>(
+    fn add<S: Simd, const PANELS: usize>(
         &self,
         s: S,
         target: Target,
-        rows: Range<usize>,
-        panels: Range<usize>,
-        Scratch { unpacked, sums }: &mut Scratch,
+        rows: &Range<usize>,
+        Pass { chunk, panels, sums, next }: Pass,
+        unpacked: &mut [Unpacked; 2],
     ) {
         let (map, tiles) = (self.panels.map, even_pieces(0..rows.len(), TILE_ROWS));
-        sums.clear();
-        sums.resize(rows.len() * panels.len().next_multiple_of(PANELS), Vector([0.0; PANEL]));
+        let slots = &map.slots[chunk * Self::IN_CHUNK..map.slots.len().min((chunk + 1) * Self::IN_CHUNK)];
+        // If the panels run out, the tile's other sums are made from stale levels, and never read.
+        for (panel, unpacked) in panels.zip(&mut *unpacked) {
+            self.unpack(s, target.section.panels(panel..panel + 1), chunk, slots, unpacked);
+        }
+        // The tiles fetch what comes next between them.
         let fetched_lines =
             map.stride.max(map.bytes / map.chunks).div_ceil(CACHE_LINE * Self::IN_CHUNK * tiles.len());
-        for (chunk, slots) in map.slots.chunks(Self::IN_CHUNK).enumerate() {
-            for (first, sums) in
-                panels.clone().step_by(PANELS).zip(sums.chunks_exact_mut(rows.len() * PANELS))
-            {
-                // If the panels run out, the tile's other sums are made from stale levels, and never read.
-                for (panel, unpacked) in (first..panels.end).zip(&mut unpacked[..PANELS]) {
-                    self.unpack(s, target.section.panels(panel..panel + 1), chunk, slots, unpacked);
-                }
-                // The tiles fetch these panels' next chunk between them, or else the next task's first.
-                let next =
-                    if chunk + 1 < map.chunks { (chunk + 1) * map.stride } else { panels.len() * map.bytes };
-                let next = target.section.panels(first..first).as_ptr().wrapping_add(next);
-                for (index, tile) in tiles.clone().enumerate() {
-                    let from = next.wrapping_add(index * Self::IN_CHUNK * fetched_lines * CACHE_LINE);
-                    let block = Block {
-                        unpacked,
-                        inputs: self.inputs.of(chunk, rows.start + tile.start, tile.len()),
-                        groups: slots.len(),
-                        has_offsets: self.has_offsets(),
-                        prefetch: Prefetch { from, apart: map.bytes, step: CACHE_LINE },
-                        fetched_lines,
-                    };
-                    block.add::<S, PANELS>(s, &mut sums[tile.start * PANELS..tile.end * PANELS]);
-                }
-            }
+        for (index, tile) in tiles.enumerate() {
+            let from = next.wrapping_add(index * Self::IN_CHUNK * fetched_lines * CACHE_LINE);
+            let block = Block {
+                unpacked,
+                inputs: self.inputs.of(chunk, rows.start + tile.start, tile.len()),
+                groups: slots.len(),
+                has_offsets: self.has_offsets(),
+                prefetch: Prefetch { from, apart: map.bytes, step: CACHE_LINE },
+                fetched_lines,
+            };
+            block.add::<S, PANELS>(s, &mut sums[tile.start * PANELS..tile.end * PANELS]);
         }
-        s.enable(
-            #[inline(always)]
-            || {
-                for (index, row) in rows.clone().enumerate() {
-                    for (nth, panel) in panels.clone().enumerate() {
-                        let sums = &sums[(nth / PANELS * rows.len() + index) * PANELS + nth % PANELS];
-                        // SAFETY: the caller's promise.
-                        unsafe { target.write(s, row, panel, s.load(&sums.0)) };
-                    }
-                }
-            },
-        )
     }
 
     #[inline(always)]
@@ -253,10 +235,6 @@ impl<L: Levels<BITS>, const BITS: usize, const WORDS: usize, const BYTES: bool> 
     }
 }
 
-#[derive(Clone, Copy)]
-#[repr(align(64))]
-struct Vector([f32; PANEL]);
-
 /// One chunk of a panel.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -266,17 +244,9 @@ struct Unpacked {
     levels: [[i32; PANEL]; 8 * CHUNK],
 }
 
-struct Scratch {
-    unpacked: Box<[Unpacked; 2]>,
-    /// A task's running sums: by tile of panels, then row, then panel.
-    sums: Vec<Vector>,
-}
-
 thread_local! {
-    static SCRATCH: RefCell<Scratch> = {
-        let blank = Unpacked { factors: Factors::default(), levels: [[0; PANEL]; _] };
-        RefCell::new(Scratch { unpacked: Box::new([blank; 2]), sums: Vec::new() })
-    };
+    static UNPACKED: RefCell<Box<[Unpacked; 2]>> =
+        RefCell::new(Box::new([Unpacked { factors: Factors::default(), levels: [[0; PANEL]; _] }; 2]));
 }
 
 /// One tile's work on one chunk. It is the same for every format.
