@@ -52,6 +52,7 @@ pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
         tracing::info!("Found {} in {:.2} s", model.id, started.elapsed().as_secs_f64());
         let mut draft_folder = None;
         if let Some(id) = args.draft_model.clone() {
+            tracing::info!("The draft model is {id:?}. It loads and warms up as a rank 0 of its own");
             let (options, shard, served) = (args.model.clone(), args.shard.clone(), folder.clone());
             let find = move || draft::find(&id, &options, &shard, &served);
             let Some(found) = processes::unless_signalled(find).await? else { return Ok(()) };
@@ -78,7 +79,6 @@ pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
         }
         let mut router = child("router", &folder);
         if let Some(folder) = &draft_folder {
-            tracing::info!("The draft model is {}, in a process of its own", folder.display());
             let (mut shard, socket) = (child("shard", folder), scratch.path().join("draft"));
             shard.arg(path_flag("--socket", &socket)).env_remove("API_KEY");
             forward_except::<ShardOptions>(matches, &mut shard, &draft::WITHHELD_FLAGS);

@@ -13,7 +13,7 @@ use tengen_proto::step_request::Work;
 use tengen_proto::step_response::Done;
 use tengen_proto::{BLOCK_TOKENS, CacheKind, Forward, WarmupRequest};
 
-use self::length::Costs;
+use self::length::{Costs, Thresholds};
 use self::seats::{Seats, Shape};
 use crate::Config;
 use crate::scheduler::{Scheduler, Wishes};
@@ -75,25 +75,26 @@ impl DraftModel {
         let longest = self.fixed_length.unwrap_or(LONGEST_DRAFT);
         let Wishes { wishes, streams, cheap_tokens, token_seconds } = scheduler.draft_wishes(longest);
         let (began, costs) = (Instant::now(), &mut self.costs);
-        let length = |hit_rate, most| match self.fixed_length {
-            Some(_) => most,
-            None => costs.best_length(hit_rate, most, streams, token_seconds),
+        let thresholds = |hit_rate, most| match self.fixed_length {
+            Some(_) => Thresholds::default(),
+            None => costs.thresholds(hit_rate, most, streams, token_seconds),
         };
-        let round = self.seats.plan(&wishes, (READ_FACTOR * cheap_tokens).min(MAX_READ_TOKENS), length);
-        if round.is_empty() {
+        let mut pass =
+            self.seats.first_pass(&wishes, (READ_FACTOR * cheap_tokens).min(MAX_READ_TOKENS), thresholds);
+        if pass.rows.is_empty() {
             costs.observe_rest();
             return Ok(None);
         }
-        // Each pass takes its tokens from the one before, so none waits for the router.
-        round.iter().for_each(|forward| self.shard.send(Work::Forward(forward.clone())));
-        for forward in &round {
+        while !pass.rows.is_empty() {
+            let sent = Instant::now();
+            self.shard.send(Work::Forward(pass.clone()));
             let Done::Sampled(sampled) = self.shard.receive().await.map_err(blame)? else {
                 return Err(blame("it gave an answer that does not match the step".into()));
             };
-            forward.rows.iter().zip(sampled.rows).for_each(|(row, output)| self.seats.record(row, &output));
-        }
-        if round[0].rows.iter().all(|row| row.token_ids.len() <= longest + 1) {
-            costs.observe_draft(began.elapsed().as_secs_f64() / round.len() as f64);
+            if pass.rows.iter().all(|row| row.token_ids.len() <= longest + 1) {
+                costs.observe_draft(sent.elapsed().as_secs_f64());
+            }
+            pass = self.seats.next_pass(&pass, &sampled.rows);
         }
         wishes.iter().for_each(|wish| scheduler.propose(wish.id, self.seats.draft(wish)));
         Ok(Some(began.elapsed()))

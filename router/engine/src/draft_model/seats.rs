@@ -5,7 +5,7 @@
 
 use tengen_proto::{BLOCK_TOKENS, BlockCopy, Forward, Logprobs, Row, RowOutput, first_window_block};
 
-use super::length::HitRate;
+use super::length::{Guess, HitRate, Thresholds};
 use crate::scheduler::{SequenceId, Wish};
 
 /// Reading this many tokens costs about what drafts save on one token of the answer.
@@ -32,10 +32,21 @@ struct Seat {
     tokens: Vec<u32>,
     blocks: Vec<u32>,
     /// The latest draft, and how long its sequence was then.
-    draft: Vec<u32>,
+    draft: Vec<Guess>,
     drafted_at: usize,
+    /// What ends that draft.
+    most: usize,
+    thresholds: Thresholds,
     hit_rate: HitRate,
     last_round: u64,
+}
+
+impl Seat {
+    /// Whether one more draft token would pay.
+    fn goes_on(&self) -> bool {
+        let chance = self.hit_rate.chances(&self.draft).last().unwrap_or(1.0) * self.hit_rate.get();
+        self.draft.len() < self.most && chance >= self.thresholds.to_draft
+    }
 }
 
 pub struct Seats {
@@ -52,65 +63,79 @@ impl Seats {
         Self { shape, seats, free_blocks, round: 0 }
     }
 
-    /// A pass for each token of the longest draft. The first also reads up to `budget` confirmed tokens.
-    /// `length` chooses a draft's length, from a hit rate and the most that it may be.
-    pub fn plan(
+    /// The pass that reads up to `budget` confirmed tokens, and gives each draft's first. `thresholds` takes a hit
+    /// rate, and the longest that a draft may be.
+    pub fn first_pass(
         &mut self,
         wishes: &[Wish],
         mut budget: usize,
-        length: impl Fn(f64, usize) -> usize,
-    ) -> Vec<Forward> {
+        thresholds: impl Fn(f64, usize) -> Thresholds,
+    ) -> Forward {
         self.round += 1;
         for seat in self.seats.iter_mut().filter(|seat| wishes.iter().any(|wish| seat.owner == Some(wish.id)))
         {
             seat.last_round = self.round;
         }
-        let mut passes: Vec<Forward> = Vec::new();
+        let mut pass = Forward::default();
         for wish in wishes {
             let Some(slot) = self.seat(wish) else { continue };
             let (seat, total) = (&mut self.seats[slot], wish.tokens.len());
             seat.hit_rate.observe(&seat.draft, &wish.tokens[seat.drafted_at..]);
             (seat.draft, seat.drafted_at) = (Vec::new(), total);
-            let length = length(seat.hit_rate.get(), wish.most.min(self.shape.longest.saturating_sub(total)));
+            seat.most = wish.most.min(self.shape.longest.saturating_sub(total));
+            seat.thresholds = thresholds(seat.hit_rate.get(), seat.most);
             let (start, end) = (seat.tokens.len(), total.min(seat.tokens.len() + budget));
             let unread = &wish.tokens[start..end];
-            let pays = length > 0 && total - start <= READ_FOR_EACH_TOKEN_LEFT * wish.tokens_left;
+            let (pays, most) =
+                (seat.goes_on() && total - start <= READ_FOR_EACH_TOKEN_LEFT * wish.tokens_left, seat.most);
             let is_readable = !unread.is_empty() && unread.iter().all(|&id| id < self.shape.vocab_size);
-            if !(pays && is_readable && self.reserve(slot, total + length - 1)) {
+            if !(pays && is_readable && self.reserve(slot, total + most - 1)) {
                 continue;
             }
             budget -= unread.len();
             self.seats[slot].tokens.extend(unread);
-            let (first, length) =
-                (self.row(slot, start, unread.to_vec()), if end == total { length } else { 0 });
-            passes.resize(passes.len().max(length).max(1), Forward::default());
-            let admission = (length > 0).then(|| self.admission(wish));
-            passes[0].rows.push(Row { samples: u32::from(length > 0), admission, ..first });
-
-            let spare = self.shape.seats + slot as u32;
-            if self.shape.is_recurrent && length > 1 {
-                passes[1].state_copies.push(BlockCopy { source: slot as u32, target: spare });
-            }
-            for (pass, position) in passes[..length].iter_mut().skip(1).zip(total..) {
-                pass.rows.push(Row {
-                    samples: 1,
-                    follows_sample: true,
-                    state: spare,
-                    ..self.row(slot, position, vec![0])
-                });
-            }
+            let admission = (end == total).then(|| self.admission(wish));
+            pass.rows.push(Row {
+                samples: u32::from(end == total),
+                admission,
+                ..self.row(slot, start, unread.to_vec())
+            });
         }
-        passes
+        pass
     }
 
-    /// Takes in a row's answer. One that failed adds nothing, and the served model refuses what follows it.
-    pub fn record(&mut self, row: &Row, output: &RowOutput) {
-        self.seats[row.slot as usize].draft.extend(output.tokens.iter().map(|token| token.id));
+    /// Takes in the answer to a pass, and gives the next for the drafts that go on. A row that failed ends its draft.
+    pub fn next_pass(&mut self, last: &Forward, outputs: &[RowOutput]) -> Forward {
+        let mut pass = Forward::default();
+        for (row, output) in last.rows.iter().zip(outputs) {
+            let (seat, Some(token)) = (&mut self.seats[row.slot as usize], output.tokens.first()) else {
+                continue;
+            };
+            seat.draft.push(Guess { id: token.id, confidence: f64::from(token.logprob).exp() });
+            if !seat.goes_on() {
+                continue;
+            }
+            let (position, spare) = (seat.drafted_at + seat.draft.len() - 1, self.shape.seats + row.slot);
+            if self.shape.is_recurrent && row.state != spare {
+                pass.state_copies.push(BlockCopy { source: row.state, target: spare });
+            }
+            pass.rows.push(Row {
+                samples: 1,
+                state: spare,
+                ..self.row(row.slot as usize, position, vec![token.id])
+            });
+        }
+        pass
     }
 
+    /// As much of a sequence's draft as is worth verifying.
     pub fn draft(&self, wish: &Wish) -> Vec<u32> {
-        let seat = self.seats.iter().find(|seat| seat.owner == Some(wish.id));
-        seat.map(|seat| seat.draft.clone()).unwrap_or_default()
+        let Some(seat) = self.seats.iter().find(|seat| seat.owner == Some(wish.id)) else {
+            return Vec::new();
+        };
+        let chances =
+            seat.hit_rate.chances(&seat.draft).take_while(|chance| *chance >= seat.thresholds.to_verify);
+        seat.draft.iter().zip(chances).map(|(guess, _)| guess.id).collect()
     }
 
     /// The sequence's own seat, or one that it mostly continues, or the one that has been idle longest.
@@ -173,7 +198,7 @@ impl Seats {
     fn admission(&self, wish: &Wish) -> tengen_proto::Admission {
         let mut admission = wish.admission.clone();
         if let Some(sampling) = &mut admission.sampling {
-            (sampling.logprobs, sampling.top_logprobs) = (Logprobs::None.into(), 0);
+            (sampling.logprobs, sampling.top_logprobs) = (Logprobs::Model.into(), 0);
             sampling.logit_bias.retain(|bias| bias.token_id < self.shape.vocab_size);
         }
         admission
@@ -201,12 +226,31 @@ mod tests {
 
     /// The start, length and samples of each row of the first pass, and the number of passes.
     fn plan(seats: &mut Seats, wishes: &[Wish]) -> (Vec<[usize; 3]>, usize) {
-        let passes = seats.plan(wishes, 64, |_, most| most);
-        let rows = passes.iter().take(1).flat_map(|pass| &pass.rows);
-        (
-            rows.map(|row| [row.start as usize, row.token_ids.len(), row.samples as usize]).collect(),
-            passes.len(),
-        )
+        let mut pass = seats.first_pass(wishes, 64, |_, _| Thresholds::default());
+        let rows =
+            pass.rows.iter().map(|row| [row.start as usize, row.token_ids.len(), row.samples as usize]);
+        let (rows, mut passes) = (rows.collect(), 0);
+        while !pass.rows.is_empty() {
+            (pass, passes) = (seats.next_pass(&pass, &answer(&pass, 0.0)), passes + 1);
+        }
+        (rows, passes)
+    }
+
+    fn answer(pass: &Forward, logprob: f32) -> Vec<RowOutput> {
+        let token = tengen_proto::Token { logprob, ..Default::default() };
+        let output =
+            |row: &Row| RowOutput { tokens: vec![token.clone(); row.samples as usize], ..Default::default() };
+        pass.rows.iter().map(output).collect()
+    }
+
+    #[test]
+    fn a_draft_ends_where_the_model_is_unsure() {
+        for (confidence, rows, length) in [(0.9_f32, 1, 1), (0.3, 0, 1), (0.1, 0, 0)] {
+            let (mut seats, wishes) = (Seats::new(SHAPE), [wish(0, 0..10)]);
+            let pass = seats.first_pass(&wishes, 64, |_, _| Thresholds { to_draft: 0.4, to_verify: 0.2 });
+            assert_eq!(seats.next_pass(&pass, &answer(&pass, confidence.ln())).rows.len(), rows);
+            assert_eq!(seats.draft(&wishes[0]).len(), length);
+        }
     }
 
     #[test]

@@ -18,7 +18,7 @@ use self::faults::{
 };
 
 struct Rank {
-    /// Holds the step that runs, and one planned ahead or a draft's few.
+    /// Holds two steps at most: one that runs, and one planned ahead.
     requests: mpsc::UnboundedSender<StepRequest>,
     answers: Streaming<StepResponse>,
     /// Whether `receive` still waits for it.
