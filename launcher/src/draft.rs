@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
-use tengen_model::ModelFolder;
+use clap::Args;
+use clap::builder::NonEmptyStringValueParser;
+use tengen_model::{ConfigCheck, ModelFolder};
 use tengen_shard::ShardOptions;
 
 use crate::hub::Wanted;
@@ -11,6 +13,28 @@ use crate::model::{self, ModelOptions};
 
 /// The shards' flags that describe the served model alone.
 pub const WITHHELD_FLAGS: [&str; 3] = ["quantize", "rope_scaling", "rope_factor"];
+
+#[derive(Args)]
+pub struct DraftOptions {
+    /// A smaller model with the same tokenizer, whose guesses make answers faster and never change them
+    #[arg(long, env, value_name = "ID", help_heading = "Model", value_parser = NonEmptyStringValueParser::new())]
+    pub draft_model: Option<String>,
+}
+
+/// `options` are the served model's.
+pub fn fetch(
+    id: &str,
+    options: &ModelOptions,
+    wanted: Wanted,
+    check: ConfigCheck<'_>,
+) -> anyhow::Result<PathBuf> {
+    let found = model::find(&options.for_other(id), wanted, check).map_err(|error| {
+        // The advice that follows is about flags which the draft model does not get.
+        let cause = format!("{error:#}").replace("--model-id ", "");
+        anyhow!("--draft-model: {}", cause.split(", or pass --quantize").next().unwrap_or_default())
+    })?;
+    Ok(found.folder)
+}
 
 pub fn find(
     id: &str,
@@ -20,10 +44,7 @@ pub fn find(
 ) -> anyhow::Result<PathBuf> {
     let shard = ShardOptions { quantize: None, rope_scaling: None, rope_factor: None, ..shard.clone() };
     let check = |config: &str| tengen_shard::check(config, 1, &shard);
-    let found = model::find(&options.for_other(id), Wanted::Cached, &check);
-    let folder = found
-        .map_err(|error| anyhow!("--draft-model: {}", format!("{error:#}").replace("--model-id ", "")))?
-        .folder;
+    let folder = fetch(id, options, Wanted::Cached, &check)?;
     same_tokenizer(&folder, served)
         .with_context(|| format!("--draft-model {id} cannot draft for this model"))?;
     Ok(folder)

@@ -24,6 +24,9 @@ pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
     if gpus == 0 && args.shard.device.cuda_graphs.is_some() {
         tracing::warn!("--cuda-graphs (CUDA_GRAPHS) is ignored: the model runs on the CPU");
     }
+    if args.draft.draft_model.is_none() && args.router.engine.draft_tokens.is_some() {
+        tracing::warn!("--draft-tokens (DRAFT_TOKENS) is ignored without --draft-model");
+    }
     let shards = shard_count(args, gpus)?;
     let cpus = thread::available_parallelism().map_or(1, usize::from);
     if args.environment_details {
@@ -32,6 +35,7 @@ pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
         tracing::info!(version, os, arch, cuda, cpus, gpus, "Environment");
     }
     // None of these should fail only after an hour of downloading.
+    args.shard.isa()?;
     drop(tengen_router::server::listen(&args.router.server)?);
     tengen_router::server::check_keys(&args.router.server)?;
     drop(Scratch::create()?);
@@ -51,7 +55,7 @@ pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
         let folder = model.files(&args.model, &scratch, &check)?;
         tracing::info!("Found {} in {:.2} s", model.id, started.elapsed().as_secs_f64());
         let mut draft_folder = None;
-        if let Some(id) = args.draft_model.clone() {
+        if let Some(id) = args.draft.draft_model.clone() {
             tracing::info!("The draft model is {id:?}. It loads and warms up as a rank 0 of its own");
             let (options, shard, served) = (args.model.clone(), args.shard.clone(), folder.clone());
             let find = move || draft::find(&id, &options, &shard, &served);

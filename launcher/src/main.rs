@@ -48,8 +48,13 @@ fn main() -> ExitCode {
 fn run(subcommand: Subcommand) -> anyhow::Result<()> {
     match subcommand {
         Subcommand::Chat(chat) => tengen_chat::run(*chat),
-        Subcommand::Download { model, .. } => {
-            let fetch = move || model::find(&model, Wanted::Latest, &tengen_shard::check_family);
+        Subcommand::Download { model, draft, .. } => {
+            let fetch = move || {
+                if let Some(id) = &draft.draft_model {
+                    draft::fetch(id, &model, Wanted::Latest, &tengen_shard::check_family)?;
+                }
+                model::find(&model, Wanted::Latest, &tengen_shard::check_family)
+            };
             let Some(model) = processes::runtime()?.block_on(processes::unless_signalled(fetch))? else {
                 bail!("the download was interrupted; run it again to resume");
             };

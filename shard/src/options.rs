@@ -46,7 +46,7 @@ pub struct ShardOptions {
     /// On CPUs, what activations are rounded to beside weights of 4 to 6 bits [default: 8 for GGUF and q4, or else 16]
     #[arg(long, env = "ACTIVATION_BITS", value_name = "BITS")]
     pub activation_bits: Option<ActivationBits>,
-    /// The CPU instructions to use: avx512, avx512bw, avx2, neon or portable [default: the fastest that the CPU has]
+    /// avx512, avx512bw, avx2 or neon, which give the same bits, or portable [default: the fastest that the CPU has]
     #[arg(long, env = "INSTRUCTION_SET", value_name = "NAME")]
     pub instruction_set: Option<String>,
     /// Run candle's portable operations in place of the tuned kernels
@@ -69,7 +69,8 @@ impl ShardOptions {
         (total / world_size + usize::from(rank < total % world_size)).max(1)
     }
 
-    pub(crate) fn isa(&self) -> Result<Isa> {
+    /// Fails if `--instruction-set` names one that this CPU lacks.
+    pub fn isa(&self) -> Result<Isa> {
         let Some(name) = &self.instruction_set else { return Ok(Isa::detect()) };
         Isa::available().find(|isa| isa.name().eq_ignore_ascii_case(name.trim())).with_context(|| {
             let names = Vec::from_iter(Isa::available().map(Isa::name)).join(", ");
@@ -80,6 +81,7 @@ impl ShardOptions {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum KvCacheType {
+    /// 16 bits: float16 on CPUs, and the type of activations on GPUs
     #[default]
     Auto,
     /// Integers of 8 bits, with a scale for each key and value. TGI's fp8_e4m3fn and fp8_e5m2 mean this

@@ -103,6 +103,14 @@ fn a_cached_model_starts_with_no_network_call() {
 }
 
 #[test]
+fn download_fetches_the_draft_model_too() {
+    let (setup, served) = (Setup::new(&[]), fixture("tiny-llama"));
+    let log = succeeds(setup.download().env("MODEL_ID", &served).env("DRAFT_MODEL", MODEL));
+    assert_eq!(log.lines().last().map(|line| fs::canonicalize(line).unwrap()), served.canonicalize().ok());
+    setup.assert_whole();
+}
+
+#[test]
 fn a_cache_that_lacks_the_template_is_completed_unless_the_hub_is_silent() {
     let setup = Setup::new(&[]);
     succeeds(setup.download());

@@ -17,6 +17,7 @@ use tengen_shard::{ShardArgs, ShardOptions};
 
 pub use self::environment::tidy_environment;
 pub use self::forward::{forward, forward_except};
+use crate::draft::DraftOptions;
 use crate::model::ModelOptions;
 
 const HELP_WIDTH: usize = 160;
@@ -37,9 +38,8 @@ pub struct LaunchArgs {
     #[command(flatten)]
     pub model: ModelOptions,
 
-    /// A smaller model with the same tokenizer, whose guesses make answers faster and never change them
-    #[arg(long, env, value_name = "ID", help_heading = "Model")]
-    pub draft_model: Option<String>,
+    #[command(flatten)]
+    pub draft: DraftOptions,
 
     #[command(flatten)]
     pub shard: ShardOptions,
@@ -83,6 +83,8 @@ pub enum Subcommand {
     Download {
         #[command(flatten)]
         model: ModelOptions,
+        #[command(flatten)]
+        draft: DraftOptions,
         #[command(flatten)]
         log: LogOptions,
     },

@@ -80,8 +80,12 @@ impl Driver {
         }
     }
 
+    fn may_draft(&self) -> bool {
+        self.draft_model.is_some() && self.scheduler.draft_room() > 0
+    }
+
     async fn draft(&mut self) -> Result<(), String> {
-        if self.draft_model.is_some() {
+        if self.may_draft() {
             // Readers must not wait for the draft, and a prompt that has just come makes it needless.
             self.report();
             self.take_news();
@@ -131,7 +135,10 @@ impl Driver {
     ) -> Result<(), String> {
         let mut running = self.launch_pass(forward, ids).await;
         loop {
-            let next = match self.scheduler.plan_ahead(&running.forward, &running.ids) {
+            // A draft starts from the latest token, which a pass planned ahead does not know.
+            let planned =
+                (!self.may_draft()).then(|| self.scheduler.plan_ahead(&running.forward, &running.ids));
+            let next = match planned.flatten() {
                 Some((forward, ids)) => Some(self.launch_pass(forward, ids).await),
                 None => None,
             };

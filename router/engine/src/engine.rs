@@ -239,8 +239,7 @@ async fn start(
         vocab_size: info.vocab_size,
         groups: Groups::new(&info, &room)?,
         long_rope_after: Some(info.long_rope_after as usize).filter(|&tokens| tokens > 0),
-        // A draft starts from the latest token, which a pass planned ahead does not know.
-        plan_ahead: info.plan_ahead && !has_draft_model,
+        plan_ahead: info.plan_ahead,
     };
     let kv_tokens = blocks * BLOCK_TOKENS;
     let context = config.max_total_tokens.unwrap_or(u32::MAX).min(info.context_length);

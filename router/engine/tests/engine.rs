@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    path::Path,
     pin::Pin,
     sync::mpsc::{Receiver, Sender, channel},
     time::Duration,
@@ -115,13 +116,18 @@ fn config(flags: &str) -> Config {
 }
 
 /// Also gives a message for each pass.
-async fn start(flags: &str, plan_ahead: bool) -> (Engine, Receiver<bool>) {
-    let folder = TempDir::new().unwrap();
-    let socket = folder.path().join("0");
-    let connections = UnixListenerStream::new(UnixListener::bind(&socket).unwrap());
+fn serve(socket: &Path, plan_ahead: bool) -> Receiver<bool> {
+    let connections = UnixListenerStream::new(UnixListener::bind(socket).unwrap());
     let (sender, passes) = channel();
     let shard = Counter { plan_ahead, passes: sender, sampled: HashMap::new() };
     tokio::spawn(Server::builder().serve_with_incoming(ShardServer::new(shard), connections));
+    passes
+}
+
+async fn start(flags: &str, plan_ahead: bool) -> (Engine, Receiver<bool>) {
+    let folder = TempDir::new().unwrap();
+    let socket = folder.path().join("0");
+    let passes = serve(&socket, plan_ahead);
     (Engine::connect(vec![socket], config(flags)).await.unwrap(), passes)
 }
 
@@ -163,6 +169,25 @@ async fn planning_ahead_changes_no_token() {
             assert_eq!(read(generation).await, ((first + 1..=130).take(70).collect(), None));
         }
         assert_eq!(passes.try_iter().any(|ahead| ahead), plan_ahead);
+    }
+}
+
+#[tokio::test]
+async fn a_draft_model_stops_planning_ahead_only_where_it_can_draft() {
+    let folder = TempDir::new().unwrap();
+    let [served, draft] = ["0", "draft"].map(|name| folder.path().join(name));
+    let (passes, drafts) = (serve(&served, true), serve(&draft, true));
+    let config = config("--draft-tokens 1");
+    let engine = Engine::connect_with_draft(vec![served], Some(draft), config).await.unwrap();
+    for (streams, is_crowd) in [(40, true), (1, false)] {
+        let choices = Vec::from_iter((0..streams).map(|_| Choice::default()));
+        for generation in
+            engine.submit(Job { prompt: vec![0], choices, max_tokens: 20, ..Job::default() }).unwrap()
+        {
+            assert_eq!(read(generation).await.0.len(), 20);
+        }
+        assert_eq!(passes.try_iter().filter(|&ahead| ahead).count() > 0, is_crowd);
+        assert_eq!(drafts.try_iter().count() == 0, is_crowd);
     }
 }
 

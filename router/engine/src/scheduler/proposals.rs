@@ -32,13 +32,21 @@ pub struct Wishes {
 }
 
 impl Scheduler {
-    /// There are none while a prompt waits, or while streams fill the step.
+    /// The draft tokens that each stream has room for: none while a prompt waits, or while streams fill the step.
+    pub fn draft_room(&self) -> usize {
+        let due = || self.sequences.iter().filter(|sequence| sequence.wants_step());
+        if !due().all(|sequence| sequence.is_decoding()) {
+            return 0;
+        }
+        self.settings.cheap_tokens.checked_div(due().count()).unwrap_or(0).saturating_sub(1)
+    }
+
     pub fn draft_wishes(&mut self, longest: usize) -> Wishes {
-        let (streams, cheap_tokens) = (self.select(|s| s.wants_step()), self.settings.cheap_tokens);
-        let room = (cheap_tokens / streams.len().max(1)).saturating_sub(1).min(longest);
-        if room == 0 || !streams.iter().all(|&index| self.sequences[index].is_decoding()) {
+        let room = self.draft_room().min(longest);
+        if room == 0 {
             return Wishes::default();
         }
+        let (streams, cheap_tokens) = (self.select(|s| s.wants_step()), self.settings.cheap_tokens);
         let mut wishes = Vec::new();
         for &index in &streams {
             let (most, sequence) = (self.longest_draft(index, room), &mut self.sequences[index]);

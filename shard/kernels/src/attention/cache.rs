@@ -124,7 +124,8 @@ impl KvLayout {
             (sizes[offset], sizes[BLOCK_TOKENS + offset]) = both.into();
             scales = both.map(|size| parts / size.to_f32());
         }
-        let token = Token { offset, key, value, scales, limit: self.element.parts().unwrap_or(LARGEST) };
+        let largest = if self.element == KvElement::F32 { f32::MAX } else { LARGEST };
+        let token = Token { offset, key, value, scales, limit: self.element.parts().unwrap_or(largest) };
         match self.element {
             KvElement::F32 => token.write(
                 s,

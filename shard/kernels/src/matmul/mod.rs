@@ -145,7 +145,7 @@ impl<P: Product> Job<'_, P> {
     unsafe fn task<S: Simd>(&self, s: S, rows: Range<usize>, panels: Range<usize>) {
         let height = rows.len().min(TILE_ROWS);
         // A task of one tile is memory-bound, and a task of several is compute-bound.
-        let widest = if rows.len() <= TILE_ROWS { S::STREAMS } else { TASK_PANELS };
+        let widest = if rows.len() <= TILE_ROWS { s.streams() } else { TASK_PANELS };
         let fit = |width| panels.len().is_multiple_of(width) && width <= widest && fits::<S>(height, width);
         // SAFETY: the caller's promise.
         unsafe {

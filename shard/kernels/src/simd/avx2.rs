@@ -69,7 +69,6 @@ impl Simd for Avx2 {
     type Ints = Ints;
 
     const REGISTERS: usize = 8;
-    const STREAMS: usize = 4;
     const SPLITS_QUADS: bool = true;
 
     #[inline(always)]

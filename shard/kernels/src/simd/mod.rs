@@ -134,11 +134,15 @@ pub(crate) trait Simd: Copy {
 
     /// How many vectors the registers hold. It decides the shape of a tile, and never a result.
     const REGISTERS: usize;
-    /// How many runs of memory a thread should read side by side. Older CPUs need several to keep
-    /// memory busy, and newer ones are fastest on one.
-    const STREAMS: usize;
     /// Whether [`Self::dot_quads`] keeps two wrapping `i16` in a lane, each for half of its bytes.
     const SPLITS_QUADS: bool;
+
+    /// How many runs of memory a thread should read side by side. Older CPUs need several to keep
+    /// memory busy, and newer ones are fastest on one.
+    #[inline(always)]
+    fn streams(self) -> usize {
+        4
+    }
 
     /// Runs `body` in a function of its own, compiled for these instructions.
     fn enable<T>(self, body: impl FnOnce() -> T) -> T;

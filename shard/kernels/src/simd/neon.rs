@@ -102,7 +102,6 @@ impl Simd for Neon {
     type Ints = Ints;
 
     const REGISTERS: usize = 8;
-    const STREAMS: usize = 4;
     const SPLITS_QUADS: bool = false;
 
     #[inline(always)]

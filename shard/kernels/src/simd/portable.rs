@@ -44,7 +44,6 @@ impl Simd for Portable {
 
     /// What NEON has.
     const REGISTERS: usize = 8;
-    const STREAMS: usize = 4;
     const SPLITS_QUADS: bool = false;
 
     #[inline(never)]
