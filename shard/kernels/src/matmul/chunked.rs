@@ -11,8 +11,8 @@ use crate::simd::Simd;
 pub(super) const CHUNKED_TASK_ROWS: usize = 22 * TILE_ROWS;
 
 /// A panel's sums for one row.
-#[derive(Clone, Copy)]
-#[repr(align(64))]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
 pub(super) struct Vector(pub [f32; PANEL]);
 
 thread_local! {

@@ -14,6 +14,7 @@ mod quantize;
 mod quantized;
 mod rows;
 mod unpack;
+mod widened;
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -137,6 +138,8 @@ impl Target<'_> {
 struct Job<'a, P> {
     product: &'a P,
     target: Target<'a>,
+    /// How many runs of memory a thread reads side by side.
+    streams: usize,
 }
 
 impl<P: Product> Job<'_, P> {
@@ -145,7 +148,7 @@ impl<P: Product> Job<'_, P> {
     unsafe fn task<S: Simd>(&self, s: S, rows: Range<usize>, panels: Range<usize>) {
         let height = rows.len().min(TILE_ROWS);
         // A task of one tile is memory-bound, and a task of several is compute-bound.
-        let widest = if rows.len() <= TILE_ROWS { s.streams() } else { TASK_PANELS };
+        let widest = if rows.len() <= TILE_ROWS { self.streams } else { TASK_PANELS };
         let fit = |width| panels.len().is_multiple_of(width) && width <= widest && fits::<S>(height, width);
         // SAFETY: the caller's promise.
         unsafe {
@@ -254,6 +257,9 @@ impl Kernels {
     fn multiply_section(&self, bits: ActivationBits, x: &[f32], target: Target) {
         let panels = match &target.section.kind {
             Kind::Floats(Element::Bf16) => return self.multiply_floats::<dense::Bf16>(x, target),
+            Kind::Floats(Element::F16) if target.rows >= widened::MIN_ROWS && !self.isa.is_amd() => {
+                return self.multiply_widened(x, target);
+            }
             Kind::Floats(Element::F16) => return self.multiply_floats::<dense::F16>(x, target),
             Kind::Floats(Element::F32) => return self.multiply_floats::<dense::F32>(x, target),
             Kind::Coded(layout, map) => Panels { layout, map },
@@ -283,6 +289,13 @@ impl Kernels {
         self.multiply(&Dense::<L>::new(x, target.columns), target)
     }
 
+    fn multiply_widened(&self, x: &[f32], target: Target) {
+        self.for_tasks(target, CHUNKED_TASK_ROWS, &|rows, panels| {
+            // SAFETY: each task has its own rows or its own panels.
+            with_simd!(self.isa, |s| unsafe { widened::task(s, x, target, (rows, panels)) })
+        });
+    }
+
     fn multiply_levels<const BITS: usize, const WORDS: usize, const BYTES: bool>(
         &self,
         x: &[f32],
@@ -302,7 +315,7 @@ impl Kernels {
     }
 
     fn multiply(&self, product: &impl Product, target: Target) {
-        let job = Job { product, target };
+        let job = Job { product, target, streams: self.isa.streams() };
         let cached_rows = TASK_INPUT_BYTES / size_of::<f32>() / target.columns / TILE_ROWS * TILE_ROWS;
         self.for_tasks(target, cached_rows.max(MIN_TASK_ROWS), &|rows, panels| {
             // SAFETY: each task has its own rows or its own panels.

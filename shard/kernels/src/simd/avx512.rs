@@ -1,7 +1,6 @@
 //! The vectors on x86-64 with AVX-512. Skylake lacks `VNNI`, the integer dot products that later CPUs have.
 
 use std::arch::{asm, x86_64::*};
-use std::sync::LazyLock;
 
 use bytemuck::cast;
 
@@ -84,13 +83,6 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const REGISTERS: usize = 32;
     const SPLITS_QUADS: bool = !VNNI;
 
-    /// Zen 5 reads one stream faster than four, and Ice Lake four a third faster than one.
-    #[inline(always)]
-    fn streams(self) -> usize {
-        static IS_AMD: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth");
-        if *IS_AMD { 1 } else { 4 }
-    }
-
     #[inline(always)]
     fn enable<T>(self, body: impl FnOnce() -> T) -> T {
         #[inline(never)]
@@ -131,10 +123,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
         fn totals(vectors: [__m512; 4]) -> [f32; 4] = super::avx2::totals(cast(vectors));
         fn splat(value: f32) -> __m512 = _mm512_set1_ps(value);
-        fn widen_f16(bits: &[u16; LANES]) -> __m512 = {
-            // `_mm512_cvtph_ps` suppresses exceptions, and that form cannot read memory.
-            _mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(cast(*bits))
-        };
+        fn widen_f16(bits: &[u16; LANES]) -> __m512 = _mm512_cvtph_ps(cast(*bits));
         fn narrow_f16(values: __m512) -> [u16; LANES] = cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values));
         fn widen_bf16(words: &[u32; LANES / 2]) -> __m512 =
             cast(_mm512_shuffle_epi8(_mm512_broadcast_i64x4(cast(*words)), cast(BF16_TO_LANES)));

@@ -61,6 +61,24 @@ impl Isa {
         Self::available().next().unwrap_or(Self::PORTABLE)
     }
 
+    /// Whether these are the vector instructions of an AMD core. It decides how work is cut, and never a result.
+    pub(crate) fn is_amd(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::{arch::x86_64::__cpuid, sync::LazyLock};
+            // In a virtual machine, each `cpuid` is a trap.
+            static IS_AMD: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth");
+            *IS_AMD && !matches!(self, Self::Portable(_))
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    }
+
+    /// Zen 5 reads one run of memory faster than four side by side, and Ice Lake four a third faster than one.
+    pub(crate) fn streams(self) -> usize {
+        if self.is_amd() && self.name() == "avx512" { 1 } else { 4 }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             #[cfg(target_arch = "x86_64")]
@@ -136,13 +154,6 @@ pub(crate) trait Simd: Copy {
     const REGISTERS: usize;
     /// Whether [`Self::dot_quads`] keeps two wrapping `i16` in a lane, each for half of its bytes.
     const SPLITS_QUADS: bool;
-
-    /// How many runs of memory a thread should read side by side. Older CPUs need several to keep
-    /// memory busy, and newer ones are fastest on one.
-    #[inline(always)]
-    fn streams(self) -> usize {
-        4
-    }
 
     /// Runs `body` in a function of its own, compiled for these instructions.
     fn enable<T>(self, body: impl FnOnce() -> T) -> T;
