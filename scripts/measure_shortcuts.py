@@ -2,9 +2,9 @@
 
 Usage: python scripts/measure_shortcuts.py chat|scoring URL ... [--rounds N]
 
-`chat` sends ordinary greedy chats to each server in turn. It gives their output tokens/s, prompts included, and
-fails if two servers answer differently. `scoring` sends a new context with one ending, and another with four, as
-evaluation harnesses do.
+`chat` sends ordinary greedy chats to each server in turn. It gives their output tokens/s, prompts included,
+and fails if two servers answer differently. `scoring` sends a new context with one ending, and another with
+four, as evaluation harnesses do.
 """
 
 import argparse

@@ -17,7 +17,7 @@ use crate::options::MAX_DRAFT_TOKENS;
 use crate::scheduler::{Groups, Request, Scheduler, SequenceId, Settings};
 use crate::sender::Started;
 use crate::shards::Shards;
-use crate::{Call, EngineOptions, Failure, Generation, Job, Rejection};
+use crate::{Call, Config, Failure, Generation, Job, Rejection};
 
 /// A backstop behind the router's own limit on requests.
 const MAX_OPEN_GENERATIONS: usize = 1 << 14;
@@ -25,16 +25,6 @@ const MAX_OPEN_GENERATIONS: usize = 1 << 14;
 const SMALL_CALL_GENERATIONS: usize = 128;
 /// Caps a back end's `cheap_step_tokens`, since `Warmup` bounds the size of a step.
 const MAX_CHEAP_TOKENS: u32 = 64;
-
-/// What the engine needs to start.
-#[derive(Clone, Debug)]
-pub struct Config {
-    pub options: EngineOptions,
-    /// Ids from this one up have no text, and are never sampled.
-    pub tokenizer_vocab_size: u32,
-    /// The operator's limit on the prompt and output of one sequence.
-    pub max_total_tokens: Option<u32>,
-}
 
 /// The token limits that the model, the flags and the memory of the shards allow.
 #[derive(Clone, Copy, Debug)]

@@ -16,8 +16,8 @@ mod shards;
 mod telemetry;
 
 pub use call::Call;
-pub use engine::{Config, Engine, Limits};
+pub use engine::{Engine, Limits};
 pub use event::{Event, Failure, Finish, Timings};
 pub use generation::Generation;
 pub use job::{Choice, Constraint, Image, Job, Rejection};
-pub use options::EngineOptions;
+pub use options::{Config, EngineOptions};

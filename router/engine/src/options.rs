@@ -1,4 +1,4 @@
-//! The engine's command-line flags.
+//! The engine's command-line flags, and what else it starts with.
 
 use std::time::Duration;
 
@@ -7,6 +7,16 @@ use clap::{ArgAction, Args, value_parser};
 
 /// The longest draft that `--speculate` may ask for.
 pub const MAX_DRAFT_TOKENS: i64 = 32;
+
+/// What the engine needs to start.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub options: EngineOptions,
+    /// Ids from this one up have no text, and are never sampled.
+    pub tokenizer_vocab_size: u32,
+    /// The operator's limit on the prompt and output of one sequence.
+    pub max_total_tokens: Option<u32>,
+}
 
 /// How requests are batched and cached.
 #[derive(Args, Clone, Debug)]

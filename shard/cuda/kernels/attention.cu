@@ -130,7 +130,8 @@ struct Tile {
             auto load_values = [&](int chunk) {
 #pragma unroll
                 for (int i = 0; i < PACK; i++) {
-                    values[i] = load(p.values, p.value_steps, own_key(i), slice * SLICE + chunk * CHUNK + PACK * g);
+                    values[i] =
+                        load(p.values, p.value_steps, own_key(i), slice * SLICE + chunk * CHUNK + PACK * g);
                 }
             };
             // Asked for now, they arrive while the scores are worked out, if there are registers to spare.
@@ -142,7 +143,8 @@ struct Tile {
                 Pack<T> keys[2 * CHUNKS][4];
 #pragma unroll
                 for (int i = 0; i < 8 * CHUNKS; i++) {
-                    keys[i / 4][i % 4] = load(p.keys, p.key_steps, i % 4 * 8 + g, depth + i / 4 * 32 + PACK * t);
+                    keys[i / 4][i % 4] =
+                        load(p.keys, p.key_steps, i % 4 * 8 + g, depth + i / 4 * 32 + PACK * t);
                 }
 #pragma unroll
                 for (int step = 0; step < 2 * CHUNKS; step++) {

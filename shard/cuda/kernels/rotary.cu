@@ -53,7 +53,8 @@ DEVICE void rotate_and_store(const RotaryParams<T>& p) {
     auto for_each_result = [&](auto use) {
         for (u32 i = lane_index(); i < pairs; i += WARP) {
             // The angle is rounded to float, as in transformers. Whole turns come off in double.
-            double turns = double(float(at.position) * p.frequencies[at.frequencies + i]) * 0.15915494309189535;
+            double turns =
+                double(float(at.position) * p.frequencies[at.frequencies + i]) * 0.15915494309189535;
             float sine, cosine, first = normed(i) * p.factor, second = normed(i + pairs) * p.factor;
             sincospif(2.0f * float(turns - rint(turns)), &sine, &cosine);
             use(i, first * cosine - second * sine);

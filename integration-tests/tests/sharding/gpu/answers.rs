@@ -125,8 +125,9 @@ fn q8_and_q4_give_the_logprobs_that_they_give_on_a_cpu() {
     for (name, kind) in [("tiny-llama", "q8"), ("tiny-llama", "q4"), ("tiny-gpt-oss", "q4")] {
         let (case, flags) = (Recorded::of(name).cases.pop().unwrap(), ["--quantize", kind]);
         let server = on_gpus(fixture(name), 1, "float32").args(flags).start();
-        let (errors, expected) =
-            (case.score(&server), case.score(&sharded(fixture(name), 1).args(flags).start()));
+        // A GPU does not round activations.
+        let on_cpu = sharded(fixture(name), 1).args(flags).args(["--activation-bits=16"]).start();
+        let (errors, expected) = (case.score(&server), case.score(&on_cpu));
         assert!(
             errors.iter().zip(&expected).all(|(a, b)| (a - b).abs() < TEXT_TOLERANCE),
             "{errors:?} {expected:?}"
