@@ -12,7 +12,7 @@ use super::format::Offsets;
 use super::inputs::{Group, Inputs};
 use super::panel::{CHUNK, Line};
 use super::unpack::{Factors, Levels, Panels};
-use super::{PANEL, Prefetch, Product, Sums, TILE_ROWS, Target, even_pieces, fits};
+use super::{PANEL, Prefetch, Product, Sums, TASK_PANELS, TILE_ROWS, Target, even_pieces, fits};
 use crate::memory::CACHE_LINE;
 use crate::simd::Simd;
 
@@ -80,13 +80,14 @@ fn add_dots<
     inputs: [&Group<WORDS, BYTES>; ROWS],
     factors: [&[[f32; PANEL]; 2]; PANELS],
 ) {
-    for row in 0..ROWS {
-        for (panel, [scales, offsets]) in factors.into_iter().enumerate() {
+    for (panel, [scales, offsets]) in factors.into_iter().enumerate() {
+        let (scales, offsets) = (s.load(scales), s.load(offsets));
+        for row in 0..ROWS {
             let (dots, Vector(held)) = (dots[row][panel], &mut sums[row][panel]);
             let dots = s.to_floats(if BYTES { s.join_quads(dots) } else { dots });
-            let mut sum = s.mul_add(dots, s.mul(s.load(scales), s.splat(inputs[row].scale)), s.load(held));
+            let mut sum = s.mul_add(dots, s.mul(scales, s.splat(inputs[row].scale)), s.load(held));
             if OFFSETS {
-                sum = s.mul_add(s.load(offsets), s.splat(inputs[row].sum), sum);
+                sum = s.mul_add(offsets, s.splat(inputs[row].sum), sum);
             }
             *held = s.unload(sum);
         }
@@ -125,10 +126,9 @@ impl<L: Levels<BITS>, const BITS: usize, const WORDS: usize, const BYTES: bool>
         let (task, chunks) = ((rows.clone(), panels), (self.panels.map.chunks, self.panels.map.stride));
         // SAFETY: the caller's promise.
         UNPACKED.with_borrow_mut(|unpacked| unsafe {
-            // With more panels, a tile's dot products and its levels would not fit the registers.
-            if const { fits::<S>(TILE_ROWS, 2) } {
-                target.by_chunks::<S, 2>(s, task, chunks, |pass| {
-                    self.add::<S, 2>(s, target, &rows, pass, unpacked)
+            if const { fits::<S>(TILE_ROWS, TASK_PANELS) } {
+                target.by_chunks::<S, TASK_PANELS>(s, task, chunks, |pass| {
+                    self.add::<S, TASK_PANELS>(s, target, &rows, pass, unpacked)
                 })
             } else {
                 target.by_chunks::<S, 1>(s, task, chunks, |pass| {
@@ -144,7 +144,7 @@ impl<L: Levels<BITS>, const BITS: usize, const WORDS: usize, const BYTES: bool>
         target: Target,
         rows: &Range<usize>,
         Pass { chunk, panels, sums, next }: Pass,
-        unpacked: &mut [Unpacked; 2],
+        unpacked: &mut [Unpacked; TASK_PANELS],
     ) {
         let (map, tiles) = (self.panels.map, even_pieces(0..rows.len(), TILE_ROWS));
         let slots = &map.slots[chunk * Self::IN_CHUNK..map.slots.len().min((chunk + 1) * Self::IN_CHUNK)];
@@ -245,13 +245,13 @@ struct Unpacked {
 }
 
 thread_local! {
-    static UNPACKED: RefCell<Box<[Unpacked; 2]>> =
-        RefCell::new(Box::new([Unpacked { factors: Factors::default(), levels: [[0; PANEL]; _] }; 2]));
+    static UNPACKED: RefCell<Box<[Unpacked; TASK_PANELS]>> =
+        RefCell::new(Box::new([Unpacked { factors: Factors::default(), levels: [[0; PANEL]; _] }; _]));
 }
 
 /// One tile's work on one chunk. It is the same for every format.
 struct Block<'a, const WORDS: usize, const BYTES: bool> {
-    unpacked: &'a [Unpacked; 2],
+    unpacked: &'a [Unpacked; TASK_PANELS],
     inputs: &'a [Group<WORDS, BYTES>],
     groups: usize,
     has_offsets: bool,
