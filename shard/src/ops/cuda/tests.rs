@@ -126,9 +126,12 @@ mod emulator {
     /// Those of `skips` that the start-up check passes without, for all of the shapes.
     fn unnoticed(mut skips: Vec<String>, all_shapes: &[Shapes]) -> Vec<String> {
         let passes = |skip: &str| {
-            let cuda = cuda(Rc::new(Gpu::emulated(skip).unwrap()), DType::BF16);
+            let mut cuda = cuda(Rc::new(Gpu::emulated(skip).unwrap()), DType::BF16);
             sampling::check_device(&cuda.gpu, DType::BF16, 1000).is_ok()
-                && all_shapes.iter().all(|shapes| check_kernels(&cuda, shapes).is_ok())
+                && [false, true].into_iter().all(|byte_cache| {
+                    cuda.portable.byte_cache = byte_cache;
+                    all_shapes.iter().all(|shapes| check_kernels(&cuda, shapes).is_ok())
+                })
         };
         assert!(passes("") && skips.len() > 10, "{skips:?}");
         skips.retain(|skip| passes(skip));
