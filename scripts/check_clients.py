@@ -1,13 +1,7 @@
 """Checks that the openai, huggingface_hub and ollama clients work unchanged against the real server."""
 
 import base64
-import functools
-import io
 import json
-import os
-import re
-import subprocess
-import threading
 import unittest
 from typing import Any, Literal
 
@@ -15,11 +9,10 @@ import ollama
 import openai
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import BadRequestError, ValidationError
-from PIL import Image, ImageDraw
 from pydantic import BaseModel, ConfigDict, Field
+from served import VISION_MODEL, red_circle, serve
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION: list[Any] = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY: Any = {"model": "any", "temperature": 0, "max_tokens": 80}
 GREEDY_OPTIONS = {"temperature": 0, "num_predict": 80}
@@ -56,38 +49,6 @@ WEATHER: Any = {
         },
     },
 }
-
-
-@functools.cache
-def serve(model: str) -> str:
-    """Starts a server that lasts until the tests end, and gives its URL."""
-    flags = ["--model-id", model, "--port", "0", "--drain-delay", "0", "--image-detail", "low"]
-    server = subprocess.Popen([os.environ["TENGEN_BINARY"], *flags], stderr=subprocess.PIPE, text=True)
-    unittest.enterModuleContext(server)
-    assert server.stderr is not None
-    drain = threading.Thread(target=list, args=[server.stderr], daemon=True)
-
-    def stop() -> None:
-        server.terminate()
-        # The pipe is closed next, and must have no reader by then.
-        if drain.is_alive():
-            drain.join()
-
-    unittest.addModuleCleanup(stop)
-    log = ""
-    for line in server.stderr:
-        if ready := re.search(r"Ready at (\S+)", line):
-            drain.start()
-            return ready[1]
-        log += line
-    raise RuntimeError(f"the server for {model} did not start:\n{log}")
-
-
-def red_circle() -> bytes:
-    picture, file = Image.new("RGB", (256, 256), "white"), io.BytesIO()
-    ImageDraw.Draw(picture).ellipse((48, 48, 208, 208), fill="red")
-    picture.save(file, "PNG")
-    return file.getvalue()
 
 
 class OpenAiSdk(unittest.TestCase):

@@ -15,6 +15,8 @@ pub struct Dialect {
     pub error_schema: &'static str,
     pub framing: Framing,
     pub key: KeyScheme,
+    /// A header that repeats `x-request-id`.
+    pub request_id: Option<&'static str>,
 }
 
 /// The dialects of one server.
@@ -43,9 +45,12 @@ pub const SERVER_SENT_EVENTS: Framing = Framing {
     end: "",
 };
 
+pub type KeyPlace = fn(&HeaderMap) -> Option<&[u8]>;
+
 /// How a client sends its API key.
 pub struct KeyScheme {
-    pub find: fn(&HeaderMap) -> Option<&[u8]>,
+    /// Where it may be. A client may fill a place that it does not use with a dummy.
+    pub places: &'static [KeyPlace],
     /// For a client that sent none.
     pub advice: &'static str,
     /// The value of `WWW-Authenticate`.
@@ -53,13 +58,15 @@ pub struct KeyScheme {
 }
 
 pub const BEARER: KeyScheme = KeyScheme {
-    find: |headers| {
-        let (scheme, token) = headers.get(header::AUTHORIZATION)?.as_bytes().split_at_checked(7)?;
-        scheme.eq_ignore_ascii_case(b"Bearer ").then(|| token.trim_ascii())
-    },
+    places: &[bearer_token],
     advice: "send the API key as `Authorization: Bearer KEY`",
     challenge: "Bearer",
 };
+
+pub fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.as_bytes().split_at_checked(7)?;
+    scheme.eq_ignore_ascii_case(b"Bearer ").then(|| token.trim_ascii())
+}
 
 impl Dialect {
     pub fn refuse(&self, error: &Error) -> Response {

@@ -68,12 +68,14 @@ pub struct Error {
     pub kind: Kind,
     /// The request field at fault, such as `messages[2].content[0]`.
     pub field: Option<String>,
+    /// For a prompt that is too long: its tokens, and the limit.
+    pub excess: Option<(usize, usize)>,
     reason: String,
 }
 
 impl Error {
     pub fn new(kind: Kind, reason: impl Display) -> Self {
-        Self { kind, field: None, reason: shortened(reason.to_string()) }
+        Self { kind, field: None, excess: None, reason: shortened(reason.to_string()) }
     }
 
     /// For work that has panicked.
@@ -96,6 +98,18 @@ impl Error {
         };
         self.field = Some(shortened(path)).filter(|path| !path.is_empty());
         self
+    }
+
+    /// Gives the field the name that it has in a dialect, if it starts with `from`.
+    pub fn renamed(mut self, from: &str, to: &str) -> Self {
+        if let Some(rest) = self.field.as_ref().and_then(|field| field.strip_prefix(from)) {
+            self.field = Some(format!("{to}{rest}"));
+        }
+        self
+    }
+
+    pub fn reason(&self) -> &str {
+        &self.reason
     }
 
     /// Adds to the end of the reason.
@@ -136,7 +150,9 @@ impl From<tengen_prompt::Error> for Error {
         use tengen_prompt::Error::{Invalid, Tokenizer, TooLong};
         match error {
             Invalid { path, reason } => Self::invalid(path, reason),
-            TooLong { .. } => Self::new(Kind::TooLong, error),
+            TooLong { tokens, limit, .. } => {
+                Self { excess: Some((tokens, limit)), ..Self::new(Kind::TooLong, error) }
+            }
             Tokenizer(_) => Self::new(Kind::Invalid, error),
             _ => Self::new(Kind::Template, error),
         }

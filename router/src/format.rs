@@ -8,7 +8,7 @@ use tengen_output::Format;
 use utoipa::ToSchema;
 
 use crate::error::{Error, Result};
-use crate::pipeline::{MAX_SCHEMA_BYTES, at_most};
+use crate::pipeline::{AnswerFormat, MAX_SCHEMA_BYTES, at_most};
 
 /// What the answer must look like.
 #[derive(Deserialize, ToSchema)]
@@ -21,6 +21,9 @@ pub struct ResponseFormat {
     value: Option<Value>,
     /// llama.cpp's spelling of a schema.
     schema: Option<Value>,
+    /// The same as in `json_schema`.
+    #[schema(value_type = Option<bool>)]
+    strict: Option<Value>,
     /// Only read to catch a schema that was put here.
     #[schema(ignore)]
     properties: Option<Value>,
@@ -38,8 +41,11 @@ enum FormatType {
 
 #[derive(Deserialize, ToSchema)]
 struct NamedSchema {
-    /// A JSON Schema. It is always enforced, with or without `strict`.
+    /// A JSON Schema. It is enforced with or without `strict`.
     schema: Option<Value>,
+    /// Refuse a keyword that cannot be enforced. Otherwise `x-unenforced-keywords` names it.
+    #[schema(value_type = Option<bool>)]
+    strict: Option<Value>,
     /// Only read to catch a schema that was put one level too high.
     #[serde(flatten)]
     #[schema(ignore)]
@@ -48,14 +54,18 @@ struct NamedSchema {
 
 impl NamedSchema {
     fn has_stray_keys(&self) -> bool {
-        let known = |key: &str| ["name", "description", "strict"].contains(&key);
+        let known = |key: &str| ["name", "description"].contains(&key);
         self.others.iter().any(|(key, value)| !known(key) && !value.is_null())
     }
 }
 
 impl ResponseFormat {
     /// `field` is where it was sent.
-    pub fn check(self, field: &'static str) -> Result<Option<(&'static str, Format)>> {
+    pub fn check(self, field: &'static str) -> Result<Option<AnswerFormat>> {
+        let named = self.json_schema.as_ref().and_then(|named| named.strict.as_ref());
+        let inside =
+            self.value.as_ref().filter(|value| value.get("schema").is_some()).map(|value| &value["strict"]);
+        let strict = [self.strict.as_ref(), named, inside].contains(&Some(&Value::Bool(true)));
         let format = match (self.kind, self.value.or(self.schema), self.json_schema) {
             (_, None, None) if self.properties.is_some() => {
                 Err(Error::invalid("properties", r#"a schema belongs in "json_schema": {"schema": …}"#))
@@ -83,7 +93,7 @@ impl ResponseFormat {
             }
             (_, None, _) => Ok(Format::JsonObject),
         };
-        format.map(|format| Some((field, format))).map_err(|error| error.at(field))
+        format.map(|format| Some(AnswerFormat { field, format, strict })).map_err(|error| error.at(field))
     }
 }
 

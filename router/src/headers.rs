@@ -3,8 +3,14 @@
 use std::fmt::Display;
 
 use axum::http::{HeaderMap, HeaderName, HeaderValue};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use crate::pipeline::Run;
+
+pub const OMITTED_TOOLS: &str = "x-omitted-tools";
+/// Proxies allow as little as 4 KiB for all headers.
+const MAX_LIST_BYTES: usize = 1024;
+const IN_LIST: &AsciiSet = &CONTROLS.add(b'%').add(b',');
 
 /// Those that are known before the first token.
 pub fn opening(run: &Run) -> HeaderMap {
@@ -14,6 +20,8 @@ pub fn opening(run: &Run) -> HeaderMap {
     set(&mut headers, "x-compute-type", &run.handle.pipeline().compute_type);
     set(&mut headers, "x-compute-characters", characters);
     set_losses(&mut headers, dropped, run.prompts.iter().map(|prompt| prompt.omitted).sum());
+    set_list(&mut headers, "x-unenforced-keywords", &run.unenforced);
+    set_list(&mut headers, OMITTED_TOOLS, &run.omitted_tools);
     headers
 }
 
@@ -38,6 +46,22 @@ pub fn set_losses(headers: &mut HeaderMap, dropped_messages: usize, omitted_part
         if count > 0 {
             set(headers, name, count);
         }
+    }
+}
+
+/// The items hold a client's text.
+pub fn set_list(headers: &mut HeaderMap, name: &'static str, items: &[String]) {
+    let (mut shown, mut bytes) = (Vec::new(), 0);
+    for item in items.iter().map(|item| utf8_percent_encode(item, IN_LIST).to_string()) {
+        bytes += item.len() + ", ".len();
+        if bytes > MAX_LIST_BYTES {
+            shown.push(format!("and {} more", items.len() - shown.len()));
+            break;
+        }
+        shown.push(item);
+    }
+    if !shown.is_empty() {
+        set(headers, name, shown.join(", "));
     }
 }
 

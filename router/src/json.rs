@@ -1,9 +1,11 @@
 //! Reads request bodies as JSON, with errors that name the field at fault.
 
+use std::marker::PhantomData;
 use std::{fmt, mem};
 
 use serde::de::{self, Deserialize, DeserializeOwned, Deserializer};
 use serde_json::Value;
+use tengen_prompt::replace_lone_surrogates;
 use utoipa::ToSchema;
 
 use crate::error::{Error, Kind, Result};
@@ -13,18 +15,17 @@ const MAX_NESTING: usize = 100;
 const MAX_VALUES: usize = 1 << 20;
 /// A string under one of these keys may hold JSON, which is parsed in its turn.
 const KEYS_OF_JSON: [&str; 4] = ["arguments", "format", "schema", "value"];
+/// Stands around the path in the text of an error from [`nested`].
+const NESTED: char = '\0';
 
 /// Parses a body, whatever its `Content-Type`, to a JSON object. The server calls [`count_values`] first.
 pub fn parse(body: &[u8]) -> Result<Value> {
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-    let reason = match serde_json::from_slice(body) {
+    let reason = match serde_json::from_slice(&replace_lone_surrogates(body)) {
         Ok(object @ Value::Object(_)) => return Ok(object),
         Ok(_) => "the body must be a JSON object".into(),
         Err(_) if body.trim_ascii().is_empty() => "the request has no body; send a JSON object".into(),
         Err(error) => match str::from_utf8(body) {
-            Ok(_) if error.to_string().contains("hex escape") => {
-                format!("the body is not valid JSON: {error}; a string may have been cut inside an emoji")
-            }
             Ok(_) => format!("the body is not valid JSON: {error}"),
             Err(error) => {
                 format!("the body is not UTF-8 at byte {}; encode it as UTF-8", error.valid_up_to())
@@ -85,11 +86,21 @@ pub fn read<'de, T: Deserialize<'de>>(value: impl Deserializer<'de, Error = serd
     serde_path_to_error::deserialize(value).map_err(|error| {
         let path = error.path().to_string();
         let message = error.into_inner().to_string();
-        let error = match message.strip_prefix("missing field ") {
-            Some(field) => Error::invalid(field.trim_matches('`'), "is missing"),
-            None => Error::new(Kind::Invalid, in_json_terms(&message)),
+        let inner = message.strip_prefix(NESTED).and_then(|inner| inner.split_once(NESTED));
+        let error = match (inner, message.strip_prefix("missing field ")) {
+            (Some((field, reason)), _) => Error::invalid(field, reason),
+            (_, Some(field)) => Error::invalid(field.trim_matches('`'), "is missing"),
+            _ => Error::new(Kind::Invalid, in_json_terms(&message)),
         };
         error.at(path.trim_start_matches('.'))
+    })
+}
+
+/// For `deserialize_with` on a variant of a tagged enum, inside which serde loses the path.
+pub fn nested<'de, D: Deserializer<'de>, T: DeserializeOwned>(buffer: D) -> Result<T, D::Error> {
+    read(Value::deserialize(buffer)?).map_err(|error| {
+        let field = error.field.as_deref().unwrap_or_default();
+        de::Error::custom(format_args!("{NESTED}{field}{NESTED}{}", error.reason()))
     })
 }
 
@@ -110,7 +121,7 @@ fn in_json_terms(message: &str) -> String {
         "a boolean" => "true or false",
         "a map" => "an object",
         "string or map" => "a string",
-        _ if expected.starts_with("struct ") => "an object",
+        _ if expected.starts_with("struct ") || expected.starts_with("internally tagged") => "an object",
         _ => expected,
     };
     let got = match got.strip_prefix("invalid type: ").or_else(|| got.strip_prefix("invalid value: ")) {
@@ -134,11 +145,20 @@ pub fn fold_keys(value: &mut Value) {
 }
 
 /// One string, or a list of them.
-#[derive(Debug, serde::Serialize, ToSchema)]
-#[serde(untagged)]
+#[derive(Debug, serde::Deserialize, ToSchema)]
+#[serde(untagged, from = "TextOrList<String>")]
 pub enum Strings {
     One(String),
     Many(Vec<String>),
+}
+
+impl From<TextOrList<String>> for Strings {
+    fn from(sent: TextOrList<String>) -> Self {
+        match sent {
+            TextOrList::Text(string) => Self::One(string),
+            TextOrList::List(strings) => Self::Many(strings),
+        }
+    }
 }
 
 impl From<Strings> for Vec<String> {
@@ -150,24 +170,32 @@ impl From<Strings> for Vec<String> {
     }
 }
 
-impl<'de> Deserialize<'de> for Strings {
+#[derive(serde::Serialize, ToSchema)]
+#[serde(untagged)]
+pub enum TextOrList<T> {
+    Text(String),
+    List(Vec<T>),
+}
+
+/// An untagged enum would not say which item is at fault.
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOrList<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Visitor;
-        impl<'de> de::Visitor<'de> for Visitor {
-            type Value = Strings;
+        struct Visitor<T>(PhantomData<T>);
+        impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Visitor<T> {
+            type Value = TextOrList<T>;
 
             fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("a string or a list of strings")
+                f.write_str("a string or a list")
             }
 
-            fn visit_str<E>(self, string: &str) -> Result<Strings, E> {
-                Ok(Strings::One(string.into()))
+            fn visit_str<E>(self, string: &str) -> Result<Self::Value, E> {
+                Ok(TextOrList::Text(string.into()))
             }
 
-            fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<Strings, A::Error> {
-                Vec::deserialize(de::value::SeqAccessDeserializer::new(list)).map(Strings::Many)
+            fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<Self::Value, A::Error> {
+                Vec::deserialize(de::value::SeqAccessDeserializer::new(list)).map(TextOrList::List)
             }
         }
-        deserializer.deserialize_any(Visitor)
+        deserializer.deserialize_any(Visitor(PhantomData))
     }
 }

@@ -1,7 +1,9 @@
-//! tengen's router: the OpenAI, TGI and Ollama HTTP APIs.
+//! tengen's router: the OpenAI, Anthropic, TGI and Ollama HTTP APIs.
 //!
 //! Each dialect turns its wire types into one [`pipeline`] request, and that request's updates back.
 
+mod anthropic;
+mod blocks;
 mod dialect;
 mod dialects;
 mod error;
@@ -13,6 +15,7 @@ mod logprobs;
 mod memory;
 mod model_names;
 mod numbers;
+mod offer;
 mod ollama;
 mod openai;
 mod openapi;
@@ -20,6 +23,7 @@ mod options;
 mod pipeline;
 mod render;
 mod respond;
+mod responses;
 mod routes;
 pub mod server;
 mod streaming;

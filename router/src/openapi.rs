@@ -10,16 +10,19 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, Ref, Response, ResponseBuilder};
 
 use crate::dialects::dialect_of;
-use crate::{ollama, openai, tgi};
+use crate::{anthropic, ollama, openai, responses, tgi};
 
 #[derive(OpenApi)]
 #[openapi(
-    info(title = "tengen", description = "One model, behind the APIs of OpenAI, TGI and Ollama."),
+    info(title = "tengen", description = "One model, behind the APIs of OpenAI, Anthropic, TGI and Ollama."),
     security((), ("api_key" = [])),
-    components(schemas(openai::dialect::OpenAiError, tgi::dialect::TgiError, ollama::dialect::OllamaError)),
+    components(schemas(openai::dialect::OpenAiError, anthropic::dialect::AnthropicError, tgi::dialect::TgiError, ollama::dialect::OllamaError)),
     paths(
         openai::chat,
         openai::completions,
+        responses::create,
+        anthropic::messages,
+        anthropic::count_tokens,
         openai::models,
         openai::model,
         tgi::root,

@@ -15,12 +15,15 @@ use crate::error::{Error, Kind, Result};
 use crate::pipeline::Purpose::{Generate, Inspect};
 use crate::pipeline::{Pipeline, Purpose, RequestHandle};
 use crate::server::{BodyShare, RequestRecord};
-use crate::{ollama, openai, openapi, tgi};
+use crate::{anthropic, ollama, openai, openapi, responses, tgi};
 
 pub fn routes(pipeline: Pipeline) -> Router {
     Router::new()
         .route("/v1/chat/completions", with_body(Generate, openai::chat))
         .route("/v1/completions", with_body(Generate, openai::completions))
+        .route("/v1/responses", with_body(Generate, responses::create))
+        .route("/v1/messages", with_body(Generate, anthropic::messages))
+        .route("/v1/messages/count_tokens", with_body(Inspect, anthropic::count_tokens))
         .route("/v1/models", get(openai::models))
         .route("/v1/models/{*model}", get(openai::model))
         .route("/", with_body(Generate, tgi::root))
@@ -81,7 +84,13 @@ async fn wrong_method(method: Method, uri: Uri) -> Response {
 async fn unknown_path(uri: Uri) -> Response {
     let path = uri.path();
     let hint = match path {
-        "/chat/completions" | "/completions" | "/models" => "end the client's base URL with /v1",
+        "/chat/completions" | "/completions" | "/responses" | "/models" => {
+            "end the client's base URL with /v1"
+        }
+        "/v1/v1/messages" | "/v1/v1/messages/count_tokens" => "take /v1 off the client's base URL",
+        _ if path.starts_with("/v1/responses/") || path.starts_with("/v1/conversations") => {
+            responses::NO_HISTORY
+        }
         _ => "/docs lists those that there are",
     };
     dialect_of(path).refuse(&Error::new(Kind::NotFound, format_args!("there is no route {path}; {hint}")))

@@ -13,7 +13,7 @@ use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout_at};
 
 use crate::dialect::Dialect;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::headers;
 use crate::pipeline::{Run, Update};
 
@@ -26,6 +26,14 @@ const WRITE_BYTES: usize = 16 << 10;
 pub trait Encoder: Send + 'static {
     /// `run` already counts `update`, and is finished if that was the last.
     fn encode(&mut self, update: Update, run: &Run, out: &mut Frames);
+
+    /// Sends what needs no token.
+    fn start(&mut self, _: &Run, _: &mut Frames) {}
+
+    /// Ends a stream that has failed.
+    fn fail(&mut self, error: &Error, _: &Run, out: &mut Frames) {
+        out.send(&(out.dialect.error_body)(error));
+    }
 }
 
 /// The bytes of one write.
@@ -41,6 +49,14 @@ impl Frames {
         // Our own types cannot fail to be written to memory.
         let _ = event.serialize(&mut serde_json::Serializer::with_formatter(&mut self.bytes, OneLine));
         self.bytes.extend_from_slice(close.as_bytes());
+    }
+
+    /// Sends a server-sent event whose name is the value of its first field, `type`.
+    pub fn send_named(&mut self, event: &impl Serialize) {
+        let start = self.bytes.len();
+        self.send(event);
+        let name = self.bytes[start..].split(|byte| *byte == b'"').nth(3).unwrap_or_default();
+        self.bytes.splice(start..start, [b"event: ", name, b"\n"].concat());
     }
 }
 
@@ -98,7 +114,7 @@ impl<E: Encoder> Writer<E> {
                     block_in_place(|| self.encoder.encode(update, &self.run, &mut out))
                 }
                 Some(Ok(update)) => self.encoder.encode(update, &self.run, &mut out),
-                Some(Err(error)) => break out.send(&(self.dialect.error_body)(&error)),
+                Some(Err(error)) => break self.encoder.fail(&error, &self.run, &mut out),
                 None => break,
             }
             if self.run.is_finished() {
@@ -110,9 +126,12 @@ impl<E: Encoder> Writer<E> {
     }
 }
 
-pub async fn respond(dialect: &'static Dialect, mut run: Run, encoder: impl Encoder) -> Result<Response> {
+pub async fn respond(dialect: &'static Dialect, mut run: Run, mut encoder: impl Encoder) -> Result<Response> {
     let first = if dialect.framing.keep_alive.is_none() { run.next().await.transpose()? } else { None };
     let opening = headers::opening(&run);
+    let mut out = Frames { dialect, bytes: Vec::new() };
+    encoder.start(&run, &mut out);
+    let preface = stream::iter(Some(out.bytes).filter(|bytes| !bytes.is_empty()));
     let start = (Some(Writer { run, encoder, dialect }), first.map(Ok));
     let writes = stream::unfold(start, async |(writer, ready)| {
         let (bytes, writer) = writer?.write(ready).await;
@@ -123,5 +142,5 @@ pub async fn respond(dialect: &'static Dialect, mut run: Run, encoder: impl Enco
         (header::CACHE_CONTROL, "no-cache"),
         (header::HeaderName::from_static("x-accel-buffering"), "no"),
     ];
-    Ok((opening, headers, Body::from_stream(writes.map(Ok::<_, Infallible>))).into_response())
+    Ok((opening, headers, Body::from_stream(preface.chain(writes).map(Ok::<_, Infallible>))).into_response())
 }

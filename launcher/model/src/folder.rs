@@ -1,12 +1,13 @@
 //! Reads a model's configs and its tokenizer.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokenizers::Tokenizer;
+use tokenizers::{AddedToken, Tokenizer};
 
 use crate::Gguf;
 use crate::files::*;
@@ -58,7 +59,31 @@ impl ModelFolder<'_> {
         if self.is_gguf() {
             return self.with_gguf(|gguf| gguf.tokenizer());
         }
-        Tokenizer::from_file(self.join(TOKENIZER)).map_err(|error| self.bad_tokenizer(error))
+        let mut tokenizer =
+            Tokenizer::from_file(self.join(TOKENIZER)).map_err(|error| self.bad_tokenizer(error))?;
+        let known = tokenizer.get_added_tokens_decoder();
+        let listed = self.listed_tokens().into_iter().filter(|(id, token)| known.get(id) != Some(token));
+        let new: Vec<_> = listed.map(|(_, token)| token).collect();
+        if !new.is_empty() {
+            tokenizer.add_tokens(new).map_err(|error| FileError::new(self.join(TOKENIZER_CONFIG), error))?;
+        }
+        Ok(tokenizer)
+    }
+
+    /// The added tokens of `tokenizer_config.json`, which transformers lays over those of `tokenizer.json`.
+    /// A fault in that file is reported where its template is read.
+    fn listed_tokens(self) -> BTreeMap<u32, AddedToken> {
+        let config = self.json(TOKENIZER_CONFIG).unwrap_or_default();
+        let token = |(id, token): (&String, &Value)| {
+            let flag = |name: &str| token[name] == true;
+            let added = AddedToken::from(token_text(token)?, flag("special"));
+            let added = added.single_word(flag("single_word")).lstrip(flag("lstrip")).rstrip(flag("rstrip"));
+            Some((
+                id.parse().ok()?,
+                added.normalized(token["normalized"].as_bool().unwrap_or(!flag("special"))),
+            ))
+        };
+        config["added_tokens_decoder"].as_object().into_iter().flatten().filter_map(token).collect()
     }
 
     /// The text of each id, unless it is an added token.

@@ -25,18 +25,19 @@ impl Draft {
     /// `held` is the reasoning that has not been sent, which ends in `c`. Says whether all of it must wait.
     pub fn push(&mut self, c: char, held: &str) -> bool {
         self.read(c.encode_utf8(&mut [0; 4]));
-        if self.reader.is_none() && held.ends_with(self.opener()) {
+        let goes_on = self.reader.is_some();
+        if !goes_on && held.ends_with(self.opener()) {
             self.reader = Some(CallReader::new(self.rules.clone()));
             self.read(self.opener());
         }
-        self.reader.is_some()
+        goes_on
     }
 
     /// Ends the draft, and says whether it is whole calls and nothing else.
     pub fn finish(&mut self) -> bool {
         self.reader
             .take()
-            .is_some_and(|mut reader| !gives_text(|sink| reader.finish(sink)) && !reader.broke_off)
+            .is_some_and(|mut reader| !gives_text(|sink| _ = reader.finish(sink)) && !reader.broke_off)
     }
 
     fn read(&mut self, text: &str) {

@@ -12,6 +12,12 @@ impl Held {
         self.text.push(c);
     }
 
+    /// Takes `end` back, if it is still held.
+    pub fn unpush(&mut self, end: &str) {
+        self.text.truncate(self.text.strip_suffix(end).unwrap_or(&self.text).len());
+        self.blank = self.blank.min(self.text.len());
+    }
+
     pub fn as_str(&self) -> &str {
         &self.text
     }

@@ -8,6 +8,7 @@
 mod aliases;
 mod calls;
 mod channels;
+mod constraint;
 mod detokenizer;
 mod draft;
 mod error;
@@ -24,11 +25,12 @@ mod vocabulary;
 mod wrapper;
 
 pub use aliases::{ChatPlan, Template, ToolChoice, ToolSettings, plan_chat};
+pub use constraint::Unenforced;
 pub use detokenizer::Detokenizer;
 use error::Result;
 pub use error::{Error, Unplanned};
 pub use event::{Call, Event, Reply, Stop};
 pub use grammar::{Attempt, Effort, Format, Matcher, run_trials};
 pub use parser::Parser;
-pub use plan::{Planner, ReplyPlan, ReplySettings, Session};
+pub use plan::{Planner, ReplyOptions, ReplyPlan, ReplySettings, Session};
 pub use vocabulary::Vocabulary;

@@ -4,14 +4,14 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::{Value, json};
 use tengen_prompt::formats::{CALL_FORMATS, CallBody, REASONING_FORMATS, ReasoningFormat};
 use tengen_prompt::{CallPlan, ChatPlan, Function};
 use tokenizers::Tokenizer;
 
-use crate::calls::{CallReader, CallRules, ValueEncoding};
+use crate::calls::{CallReader, CallRules, Parameters};
 use crate::channels::{ChannelReader, Enforced};
-use crate::grammar::{Builder, Grammar, Schema};
+use crate::constraint::{Constraint, Unenforced, is_promised};
+use crate::grammar::{Builder, Grammar, Leniency, Schema};
 use crate::reasoning::Splitter;
 use crate::stages::Stages;
 use crate::stops::Stops;
@@ -50,25 +50,34 @@ impl ReplySettings<'_> {
     }
 }
 
+/// What a [`Session`] can be asked beside the [`ReplySettings`].
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ReplyOptions {
+    /// A keyword of the format's schema that cannot be enforced is left out, and not refused.
+    pub lenient_format: bool,
+    /// Special tokens are spelled out in the text.
+    pub show_special_tokens: bool,
+    /// No stop string counts within this many tokens.
+    pub min_tokens: usize,
+    /// The text with which the template ends a turn, if it is no token. It ends a chat's reply as a stop string.
+    pub end_of_turn: Option<String>,
+}
+
 /// Plans the replies of one call, whose prompts all have the same format and tools, and so share a grammar.
 pub struct Session<'a> {
     planner: &'a Planner,
     attempt: Attempt,
+    options: ReplyOptions,
     /// For each way in which a reply can begin.
     constraints: Vec<((Thinking, bool), Constraint)>,
-}
-
-#[derive(Clone)]
-struct Constraint {
-    matcher: Matcher,
-    /// The functions' schemas, as they are enforced.
-    arguments: Option<Arc<[Schema]>>,
 }
 
 #[derive(Clone)]
 pub struct ReplyPlan {
     parser: Parser,
     matcher: Option<Matcher>,
+    unenforced: Arc<[Unenforced]>,
 }
 
 impl ReplyPlan {
@@ -79,6 +88,10 @@ impl ReplyPlan {
     /// The memory of its grammar: what all choices share, and what each starts with.
     pub fn grammar_bytes(&self) -> (usize, usize) {
         self.matcher.as_ref().map_or((0, 0), |matcher| (matcher.shared_bytes(), matcher.own_bytes()))
+    }
+
+    pub fn unenforced(&self) -> &[Unenforced] {
+        &self.unenforced
     }
 
     /// `None` if the model may write what it likes.
@@ -132,7 +145,7 @@ impl Planner {
     }
 
     pub fn session(&self, attempt: Attempt) -> Session<'_> {
-        Session { planner: self, attempt, constraints: Vec::new() }
+        Session { planner: self, attempt, options: ReplyOptions::default(), constraints: Vec::new() }
     }
 
     /// Where the template has no tags, those of the tokenizer are looked for.
@@ -156,6 +169,10 @@ impl Planner {
 }
 
 impl Session<'_> {
+    pub fn with_options(self, options: ReplyOptions) -> Self {
+        Self { options, ..self }
+    }
+
     /// Blocks while it compiles a grammar, if the reply needs a new one.
     pub fn plan(&mut self, settings: &ReplySettings) -> Result<ReplyPlan, Unplanned> {
         let (planner, ReplySettings { prompt, chat, stops, keep_stop, format }) = (self.planner, settings);
@@ -172,6 +189,7 @@ impl Session<'_> {
             reasoning.channels || (knows_markers && chat.as_ref().is_some_and(|chat| chat.thinks));
         let grammar = Grammar {
             format: format.as_ref(),
+            answer: None,
             calls,
             arguments: &[],
             thinking: if may_think || thinking == Thinking::Open { thinking } else { Thinking::Over },
@@ -180,7 +198,7 @@ impl Session<'_> {
             strips_space: !reasoning.channels && planner.vocabulary.strips_space_after(before),
         };
         let constraint = constrained.then(|| self.constraint(&grammar)).transpose()?;
-        let (matcher, arguments) = constraint.map_or((None, None), |c| (Some(c.matcher), c.arguments));
+        let arguments = constraint.as_ref().map(|constraint| &*constraint.arguments);
 
         let may_reopen = thinking == Thinking::Over && new_turn && reasoning.repeats;
         let thinking = if may_reopen { Thinking::Possible } else { thinking };
@@ -188,7 +206,7 @@ impl Session<'_> {
         let reads_tags = constrained || thinking != Thinking::Over || reasoning.channels || reasoning.repeats;
         let think_markers = planner.think_markers.iter().filter(|_| reads_tags);
         let call_markers = planner.call_markers.iter().filter(|_| constrained || calls.is_some());
-        let rules = calls.map(|calls| Arc::new(call_rules(calls, arguments.as_deref(), format.is_some())));
+        let rules = calls.map(|calls| Arc::new(call_rules(calls, arguments, format.is_some())));
         let stages = if reasoning.channels {
             let enforced = match format {
                 Some(_) if calls.is_none_or(|calls| !calls.required) => Enforced::Answer,
@@ -205,14 +223,25 @@ impl Session<'_> {
         };
         // A forced reply has no text to stop, and a stop string in its arguments would break their schema.
         let stops = if calls.is_some_and(|calls| calls.required) { Vec::new() } else { stops.clone() };
+        let markup =
+            calls.into_iter().flat_map(|calls| calls.format.openers.iter().chain(calls.format.closers));
+        let spells_markup = |stop: &String| {
+            chat.is_some() && markup.clone().chain([&reasoning.close]).any(|marker| stop.contains(marker))
+        };
+        let (mut markup_stops, answer_stops): (Vec<_>, _) = stops.into_iter().partition(spells_markup);
+        markup_stops.extend(self.options.end_of_turn.clone().filter(|_| chat.is_some() && !constrained));
         let parser = Parser {
             detokenizer: Detokenizer::new(planner.vocabulary.clone(), before),
             markers: think_markers.chain(call_markers).copied().collect(),
-            stops: Stops::new(stops, *keep_stop),
+            shows_special_tokens: self.options.show_special_tokens,
+            markup_stops: Stops::new(markup_stops, *keep_stop),
+            answer_stops: Stops::new(answer_stops, *keep_stop),
+            unstoppable: self.options.min_tokens,
             stages,
             over: false,
         };
-        Ok(ReplyPlan { parser, matcher })
+        let (matcher, unenforced) = constraint.map(|known| (known.matcher, known.unenforced)).unzip();
+        Ok(ReplyPlan { parser, matcher, unenforced: unenforced.unwrap_or_default() })
     }
 
     fn constraint(&mut self, grammar: &Grammar) -> Result<Constraint, Unplanned> {
@@ -220,44 +249,22 @@ impl Session<'_> {
         if let Some((_, known)) = self.constraints.iter().find(|(other, _)| *other == beginning) {
             return Ok(known.clone());
         }
-        let mut constrain = |loose: bool| {
-            let arguments = grammar.calls.map(|calls| argument_schemas(calls, loose)).transpose()?;
-            let grammar = Grammar { arguments: arguments.as_deref().unwrap_or_default(), ..*grammar };
-            let matcher = self.planner.builder.build(&grammar, &mut self.attempt)?;
-            Ok(Constraint { matcher, arguments: arguments.map(Arc::from) })
-        };
-        let is_optional = grammar.calls.is_some_and(|calls| !calls.required);
-        let constraint = match constrain(false) {
-            Err(Unplanned::Refused(Error::Tools { .. })) if is_optional => constrain(true)?,
-            outcome => outcome?,
-        };
+        let leniency = if self.options.lenient_format { Leniency::Keywords } else { Leniency::Strict };
+        let constraint = Constraint::new(grammar, leniency, &self.planner.builder, &self.attempt)?;
         self.constraints.push((beginning, constraint.clone()));
         Ok(constraint)
     }
 }
 
-/// With `loose`, functions that are not strict take any object: their schemas were never promised to hold.
-fn argument_schemas(calls: &CallPlan, loose: bool) -> Result<Vec<Schema>> {
-    let schema = |function: &Function| match loose && !function.strict {
-        true => Schema::new(&json!({"type": "object"})).map_err(Error::Format),
-        false => {
-            Schema::arguments(&function.parameters).map_err(|reason| Error::parameters(function, reason))
-        }
-    };
-    calls.functions.iter().map(schema).collect()
-}
-
 /// `arguments` are the schemas that a grammar enforces, if there is one.
 fn call_rules(calls: &CallPlan, arguments: Option<&[Schema]>, has_format: bool) -> CallRules {
-    let encoding = |schema: &Value, root: &Value| match arguments {
-        Some(_) => ValueEncoding::enforced(schema, root, calls.format.tags),
-        None => ValueEncoding::of(schema, root),
-    };
     let function = |(index, function): (usize, &Function)| {
-        let root = arguments.map_or(&function.parameters, |schemas| &schemas[index].json);
-        let tagged = root["properties"].as_object().filter(|_| calls.format.body == CallBody::Tagged);
-        let parameter = |(name, schema): (&String, &Value)| (name.clone(), encoding(schema, root));
-        (function.name.clone(), tagged.into_iter().flatten().map(parameter).collect())
+        let parameters = match arguments.filter(|_| is_promised(function, calls)) {
+            _ if calls.format.body != CallBody::Tagged => Parameters::default(),
+            Some(schemas) => Parameters::enforced(&schemas[index].json, calls.format.tags),
+            None => Parameters::of(&function.parameters),
+        };
+        (function.name.clone(), parameters)
     };
     CallRules {
         format: calls.format,

@@ -27,7 +27,7 @@ impl Stages {
         match self {
             Self::Blocks(reasoning, calls) => {
                 answer(reasoning.finish(sink), calls, sink)?;
-                calls.iter_mut().for_each(|calls| calls.finish(sink));
+                calls.iter_mut().try_for_each(|calls| calls.finish(sink))?;
             }
             Self::Channels(reader) => reader.finish(sink),
         }

@@ -55,11 +55,6 @@ impl Stops {
         self.withheld.len() + self.cut
     }
 
-    /// Counts text after a stop string that `push` was never given.
-    pub fn cut_off(&mut self, bytes: usize) {
-        self.cut += bytes;
-    }
-
     /// Returns the text that was held back.
     pub fn finish(&mut self) -> String {
         self.matched.fill(0);

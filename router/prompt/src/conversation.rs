@@ -153,6 +153,14 @@ impl Default for Content {
 }
 
 impl Content {
+    /// The content of a dialect that has only lists. Text alone becomes a string, as chat completions would have it,
+    /// except in a user's message, where a string is searched for markdown.
+    pub fn of_chunks(chunks: Vec<Chunk>, role: Role) -> Self {
+        let is_list = role == Role::User && !chunks.is_empty();
+        let content = Self::Chunks(chunks);
+        if is_list || content.images().next().is_some() { content } else { Self::Text(content.text()) }
+    }
+
     /// All the text, with nothing between the chunks.
     pub fn text(&self) -> String {
         fn text_of(chunk: &Chunk) -> &str {

@@ -10,6 +10,7 @@ mod audit;
 mod context;
 mod conversation;
 mod error;
+mod fillers;
 pub mod formats;
 mod go;
 mod layout;
@@ -35,4 +36,6 @@ pub use prompter::{Limit, Prompter};
 pub use renderer::{Capabilities, Renderer, VisionSupport};
 pub use tengen_model::FileError as LoadError;
 pub use tools::{CallPlan, ChatPlan, Function, ProbedTemplate, ToolChoice, ToolSettings, plan_chat};
-pub use wire::{ChatMessage, function_tag, messages_from_json, one_of};
+pub use wire::{
+    ChatMessage, arguments_from_text, function_tag, messages_from_json, one_of, replace_lone_surrogates,
+};

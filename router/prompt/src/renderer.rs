@@ -17,7 +17,7 @@ use crate::tools::{ChatPlan, ProbedTemplate, ToolProbes, ToolSettings, ToolSuppo
 use crate::turns::{Annotated, Turn};
 use crate::{
     Content, Conversation, Error, LoadError, MergeMessages, PromptOptions, Result, Role, SystemPlacement,
-    audit, markdown, tools,
+    audit, layout, markdown, tools,
 };
 
 /// Stands for an image when there is no model to say what does.
@@ -156,6 +156,23 @@ impl Renderer {
     /// Tokens that end the model's turn, though its config may not list them.
     pub fn turn_ends(&self) -> &'static [&'static str] {
         self.call_format.map_or(&[], |format| format.turn_ends)
+    }
+
+    /// The marker with which the template ends the assistant's turn, such as `<|im_end|>`.
+    pub fn end_of_turn(&self) -> Option<&str> {
+        self.default.capabilities.end_of_turn.as_deref()
+    }
+
+    /// Joins system messages in mid-conversation to the user's turns, unless the template leaves them in place.
+    /// Moving them to the front would change the start of the prompt each time that one is added.
+    pub fn keep_system_messages_in_place(&self, conversation: &mut Conversation) {
+        let template = self.variant(!conversation.tools.is_empty());
+        if self.options.system_placement == SystemPlacement::Auto
+            && !self.is_exact()
+            && !template.capabilities.takes_late_system
+        {
+            layout::join_late_system_messages(&mut conversation.messages);
+        }
     }
 
     pub fn capabilities(&self) -> Capabilities {
@@ -338,8 +355,10 @@ impl Renderer {
                 continue;
             }
             match self.attempt(template, &annotated, &turns, chat) {
-                Err(error) if !matches!(error, Error::Runaway(_)) => failure = error,
-                settled => return settled,
+                settled @ (Ok(_) | Err(Error::Runaway(_))) => return settled,
+                // An error about a turn that the client never sent would mislead.
+                Err(_) if layout.adds_turns() => {}
+                Err(error) => failure = error,
             }
             tried.push(turns);
         }

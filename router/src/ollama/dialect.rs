@@ -17,6 +17,7 @@ pub const DIALECT: Dialect = Dialect {
     error_schema: "OllamaError",
     framing: Framing { content_type: "application/x-ndjson", around: ["", "\n"], keep_alive: None, end: "" },
     key: BEARER,
+    request_id: None,
 };
 
 #[derive(Serialize, ToSchema)]

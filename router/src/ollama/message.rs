@@ -1,5 +1,6 @@
 //! Ollama's messages, which keep their pictures beside their text.
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tengen_prompt::{Content, Image, Message, Role, ToolCall};
@@ -18,6 +19,13 @@ pub struct OllamaMessage {
     tool_calls: Option<Vec<OllamaToolCall>>,
     tool_name: Option<String>,
     tool_call_id: Option<String>,
+    /// Only read to catch content under a wrong name. Ollama's clients leave out content that is empty.
+    #[schema(ignore)]
+    contents: Option<IgnoredAny>,
+    #[schema(ignore)]
+    text: Option<IgnoredAny>,
+    #[schema(ignore)]
+    parts: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize, Serialize, ToSchema)]
@@ -40,6 +48,12 @@ impl OllamaMessage {
         let role = Role::parse(&self.role).ok_or_else(|| {
             Error::invalid(format_args!("{path}.role"), "expected one of system, user, assistant, tool")
         })?;
+        if self.content.is_none() && self.contents.or(self.text).or(self.parts).is_some() {
+            return Err(Error::invalid(
+                format_args!("{path}.content"),
+                "is missing; the message's text belongs there",
+            ));
+        }
         let filled = |text: Option<String>| text.filter(|text| !text.is_empty());
         let call = |OllamaToolCall { id, function }| ToolCall {
             id: filled(id),

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use tengen_output::Format;
-use tengen_prompt::{Conversation, LayoutPolicy, Message, Role, ToolSettings};
+use tengen_prompt::{Conversation, LayoutPolicy, Message, Role};
 use tengen_proto::Logprobs;
 use utoipa::ToSchema;
 
@@ -13,7 +13,7 @@ use super::options::Options;
 use super::reply::{ReplyOptions, Route};
 use crate::error::{Error, Result};
 use crate::numbers::Integer;
-use crate::pipeline::{CacheSalt, Chat, Input, Pipeline, Raw, Settings};
+use crate::pipeline::{AnswerFormat, CacheSalt, Chat, Input, Pipeline, Raw, Settings};
 use crate::{format, json};
 
 #[derive(Deserialize, ToSchema)]
@@ -158,9 +158,9 @@ impl OllamaFields {
         let kwargs = self.thinking(conversation.go_template.is_some(), pipeline)?;
         Ok(Input::Chat(Box::new(Chat {
             conversation: Conversation { kwargs, ..conversation }.with_layout(LayoutPolicy::Merged),
-            tools: ToolSettings::default(),
             truncate: self.truncate.unwrap_or(true),
             context,
+            ..Chat::default()
         })))
     }
 
@@ -202,15 +202,16 @@ impl OllamaFields {
         if !logprobs {
             settings.sampling.top_logprobs = 0;
         }
-        settings.format = match self.format {
+        let format = match self.format {
             None => None,
             Some(Value::String(word)) if word.is_empty() => None,
-            Some(Value::String(word)) if word == "json" => Some(("format", Format::JsonObject)),
+            Some(Value::String(word)) if word == "json" => Some(Format::JsonObject),
             Some(schema) => {
                 let unknown = |_| Error::invalid("format", r#"expected "json" or a JSON Schema object"#);
-                Some(("format", format::schema(schema).map_err(unknown)?))
+                Some(format::schema(schema).map_err(unknown)?)
             }
         };
+        settings.format = format.map(|format| AnswerFormat { field: "format", format, strict: false });
         let task = match input {
             None if self.keep_alive.is_some_and(is_zero) => Task::Nothing("unload"),
             None => Task::Nothing("load"),

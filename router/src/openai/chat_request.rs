@@ -15,9 +15,7 @@ use crate::error::{Error, Result};
 use crate::json;
 use crate::numbers::Integer;
 use crate::options::RequestOptions;
-use crate::pipeline::{Chat, Settings};
-
-const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+use crate::pipeline::{Chat, Effort, Settings, Thinking};
 
 #[derive(Deserialize, ToSchema)]
 #[schema(example = json!({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}))]
@@ -40,7 +38,14 @@ pub struct ChatRequest {
     logprobs: Option<bool>,
     top_logprobs: Option<Integer>,
     /// Reaches the template under this name, and as `enable_thinking` (false for `none`).
-    reasoning_effort: Option<String>,
+    reasoning_effort: Option<Effort>,
+    /// `{"effort": …}` or `{"enabled": …}`. A model that cannot think ignores it, and the next two.
+    #[schema(value_type = Option<Object>)]
+    reasoning: Option<Value>,
+    /// `{"type": "enabled"}` or `{"type": "disabled"}`.
+    #[schema(value_type = Option<Object>)]
+    thinking: Option<Value>,
+    enable_thinking: Option<bool>,
     /// Extra variables for the template.
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
@@ -96,14 +101,13 @@ pub fn parse(body: Value, limits: &RequestOptions) -> Result<ParsedChat> {
         continue_final_message: fields.continue_final_message,
         ..Conversation::new(messages_from_json(fields.messages)?)
     };
-    if let Some(effort) = fields.reasoning_effort {
-        if !EFFORTS.contains(&effort.as_str()) {
-            let reason = format_args!("expected one of {}", EFFORTS.join(", "));
-            return Err(Error::invalid("reasoning_effort", reason));
-        }
-        conversation.kwargs.entry("enable_thinking").or_insert((effort != "none").into());
-        conversation.kwargs.entry("reasoning_effort").or_insert(effort.into());
-    }
+    Thinking { enabled: None, effort: fields.reasoning_effort }.apply(&mut conversation.kwargs);
+    let [reasoning, switch] = [fields.reasoning, fields.thinking].map(Option::unwrap_or_default);
+    let switched = switch["type"].as_str().map(|kind| kind != "disabled").or(switch.as_bool());
+    let thinking = Thinking {
+        enabled: fields.enable_thinking.or(reasoning["enabled"].as_bool()).or(switched),
+        effort: json::read(&reasoning["effort"]).map_err(|error| error.at("reasoning.effort"))?,
+    };
 
     let deprecated = fields.functions.unwrap_or_default();
     let functions = conversation.tools.is_empty() && !deprecated.is_empty();
@@ -126,6 +130,7 @@ pub fn parse(body: Value, limits: &RequestOptions) -> Result<ParsedChat> {
     }
 
     let tools = ToolSettings { choice, parallel: !functions && fields.parallel_tool_calls.unwrap_or(true) };
-    let chat = Chat { conversation, tools, truncate: fields.truncate.unwrap_or(false), context: Vec::new() };
+    let chat =
+        Chat { conversation, tools, thinking, truncate: fields.truncate.unwrap_or(false), ..Chat::default() };
     Ok(ParsedChat { chat: Box::new(chat), settings, wanted: ReplyOptions { logprobs, functions }, delivery })
 }

@@ -24,6 +24,7 @@ pub const DIALECT: Dialect = Dialect {
     error_schema: "OpenAiError",
     framing: Framing { end: "data: [DONE]\n\n", ..SERVER_SENT_EVENTS },
     key: BEARER,
+    request_id: None,
 };
 
 /// OpenAI's error, with TGI's `error_type` beside it so that both SDKs raise the right exception.

@@ -6,8 +6,8 @@ mod completion_reply;
 mod completion_request;
 pub mod dialect;
 mod envelope;
-mod sampling;
-mod tools;
+pub mod sampling;
+pub mod tools;
 
 use std::sync::Arc;
 

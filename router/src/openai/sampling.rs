@@ -1,4 +1,4 @@
-//! The request fields that chat and completions share.
+//! The request fields that all routes under `/v1` share.
 
 use std::collections::BTreeMap;
 
@@ -9,12 +9,13 @@ use utoipa::ToSchema;
 
 use crate::error::{Error, Result};
 use crate::format::ResponseFormat;
-use crate::json::Strings;
+use crate::json::{self, Strings};
 use crate::numbers::{Bias, Integer, Penalty, Probability, RepetitionPenalty, Temperature};
 use crate::options::RequestOptions;
 use crate::pipeline::{CacheSalt, Length, Settings, at_most, count};
 
 const MAX_BIASES: usize = 4096;
+const MAX_STOP_IDS: usize = 256;
 /// How vLLM, SGLang and llama.cpp ask for a format.
 const FOREIGN_FORMATS: [&str; 9] = [
     "guided_json",
@@ -45,10 +46,14 @@ pub fn refuse_foreign_fields(body: &Value) -> Result<()> {
 pub struct SamplingFields {
     /// Any name reaches the one model served, unless the server has `--strict-model-names`. It is echoed.
     model: Option<String>,
-    /// The most tokens to generate. Without it, the answer may run to the end of the context.
+    /// The most tokens to generate. Without it, or with -1, the answer may run to the end of the context.
     max_completion_tokens: Option<Integer>,
     /// The older name of `max_completion_tokens`.
     max_tokens: Option<Integer>,
+    /// TGI's name for it.
+    max_new_tokens: Option<Integer>,
+    /// No end token or stop string ends the answer before it has this many tokens.
+    min_tokens: Option<Integer>,
     /// 1 by default; 0 is greedy.
     temperature: Option<Temperature>,
     /// 1 is off; 0 is greedy.
@@ -61,10 +66,17 @@ pub struct SamplingFields {
     presence_penalty: Option<Penalty>,
     /// Applies to the tokens of the prompt and the output; 1 is off.
     repetition_penalty: Option<RepetitionPenalty>,
-    /// From token id to what is added to its logit.
-    logit_bias: Option<BTreeMap<String, Bias>>,
+    /// From token id to what is added to its logit. In a list, the id is the position.
+    #[schema(value_type = Option<BTreeMap<String, Bias>>)]
+    logit_bias: Option<Value>,
     /// The answer ends just before the first of these.
     stop: Option<Strings>,
+    /// Keep the stop string in the text.
+    include_stop_str_in_output: Option<bool>,
+    /// These end the answer as the end-of-sequence token does.
+    stop_token_ids: Option<Vec<u32>>,
+    /// True by default.
+    skip_special_tokens: Option<bool>,
     seed: Option<Integer>,
     /// How many answers to give. The prompt is computed once.
     n: Option<Integer>,
@@ -93,18 +105,38 @@ pub struct Delivery {
 }
 
 impl SamplingFields {
-    pub fn check(self, min_tokens: usize, limits: &RequestOptions) -> Result<(Settings, Delivery)> {
+    /// For a dialect whose reply is one answer in blocks. Its agents ask for more tokens than a context may have left.
+    pub fn check_single(self, shortest: usize, limits: &RequestOptions) -> Result<(Settings, Delivery)> {
+        count("n", self.n, 1, 1)?;
+        let (mut settings, delivery) = self.check(shortest, limits)?;
+        if let Length::Reserved { tokens, .. } = settings.length {
+            settings.length = Length::UpTo(tokens);
+        }
+        settings.kept = settings.streamed;
+        Ok((settings, delivery))
+    }
+
+    /// `shortest` is the least length that may be asked for.
+    pub fn check(self, shortest: usize, limits: &RequestOptions) -> Result<(Settings, Delivery)> {
         let model = limits.names.echo(self.model.as_deref())?;
-        let (field, tokens) = match self.max_completion_tokens {
-            Some(tokens) => ("max_completion_tokens", Some(tokens)),
-            None => ("max_tokens", self.max_tokens),
-        };
-        let tokens = count(field, tokens, min_tokens, usize::MAX)?;
+        let lengths = [
+            ("max_completion_tokens", self.max_completion_tokens),
+            ("max_tokens", self.max_tokens),
+            ("max_new_tokens", self.max_new_tokens),
+        ];
+        let (field, tokens) = lengths.into_iter().find(|(_, tokens)| tokens.is_some()).unwrap_or_default();
+        let tokens = count(field, tokens.filter(|tokens| *tokens != Integer(-1)), shortest, usize::MAX)?;
+        let stop_ids = self.stop_token_ids.unwrap_or_default();
+        at_most("stop_token_ids", stop_ids.len(), MAX_STOP_IDS, "ids")?;
         let mut settings = Settings {
             seed: self.seed.map(Integer::as_seed),
             choices: count("n", self.n, 1, limits.max_choices.get())?.unwrap_or(1),
             length: tokens.map_or(Length::Open, |tokens| Length::Reserved { field, tokens }),
+            min_tokens: count("min_tokens", self.min_tokens, 0, tokens.unwrap_or(usize::MAX))?.unwrap_or(0),
             ignore_eos: self.ignore_eos.unwrap_or(false),
+            stop_ids,
+            keep_stop: self.include_stop_str_in_output.unwrap_or(false),
+            show_special_tokens: self.skip_special_tokens == Some(false),
             format: self.response_format.map_or(Ok(None), |format| format.check("response_format"))?,
             ..Settings::default()
         };
@@ -119,17 +151,26 @@ impl SamplingFields {
         sampling.frequency_penalty = self.frequency_penalty.map_or(0.0, |penalty| penalty.0);
         sampling.presence_penalty = self.presence_penalty.map_or(0.0, |penalty| penalty.0);
         sampling.repetition_penalty = self.repetition_penalty.map_or(0.0, RepetitionPenalty::or_off);
-        let biases = self.logit_bias.unwrap_or_default();
-        at_most("logit_bias", biases.len(), MAX_BIASES, "entries")?;
-        for (id, Bias(bias)) in biases {
-            let not_an_id =
-                |_| Error::invalid("logit_bias", format_args!("keys must be token ids, got {id:?}"));
-            sampling.logit_bias.push(LogitBias { token_id: id.parse().map_err(not_an_id)?, bias });
-        }
+        sampling.logit_bias =
+            self.logit_bias.map_or(Ok(Vec::new()), biases).map_err(|error| error.at("logit_bias"))?;
         let include_usage = self.stream_options.and_then(|options| options.include_usage).unwrap_or(false);
         let stream = self.stream.unwrap_or(false);
         settings.streamed = stream;
         settings.set_sharing(self.priority, self.cache_salt);
         Ok((settings, Delivery { model, stream, include_usage }))
     }
+}
+
+fn biases(sent: Value) -> Result<Vec<LogitBias>> {
+    let biases: Vec<_> = if sent.is_array() {
+        let listed = (0..).zip(json::read::<Vec<Bias>>(sent)?).filter(|(_, bias)| bias.0 != 0.0);
+        listed.map(|(token_id, Bias(bias))| LogitBias { token_id, bias }).collect()
+    } else {
+        let entry = |(id, Bias(bias)): (String, _)| match id.parse() {
+            Ok(token_id) => Ok(LogitBias { token_id, bias }),
+            Err(_) => Err(Error::invalid("", format_args!("keys must be token ids, got {id:?}"))),
+        };
+        json::read::<BTreeMap<_, _>>(sent)?.into_iter().map(entry).collect::<Result<_>>()?
+    };
+    at_most("", biases.len(), MAX_BIASES, "entries").map(|()| biases)
 }

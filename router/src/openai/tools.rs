@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tengen_prompt::{ToolChoice, function_tag, one_of};
 use utoipa::ToSchema;
 use utoipa::openapi::ObjectBuilder;
@@ -28,6 +28,8 @@ struct FunctionDefinition {
     /// A JSON Schema of the arguments.
     #[schema(value_type = Option<Object>)]
     parameters: Option<Value>,
+    /// The arguments always fit it, and a keyword that cannot be enforced is refused.
+    strict: Option<bool>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -76,6 +78,24 @@ enum Mode {
 
 fn allowed_tag() -> ObjectBuilder {
     one_of(&["allowed_tools"])
+}
+
+/// A tool of another dialect, in the form that templates know.
+pub fn function(
+    name: &str,
+    description: Option<String>,
+    parameters: Option<Value>,
+    strict: Option<bool>,
+) -> Value {
+    let strict = strict.filter(|strict| *strict).map(Value::from);
+    let fields = [
+        ("name", Some(name.into())),
+        ("description", description.map(Value::from)),
+        ("parameters", parameters),
+        ("strict", strict),
+    ];
+    let function: Value = fields.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+    json!({"type": "function", "function": function})
 }
 
 /// TGI also takes a function's schema under the name `arguments`.

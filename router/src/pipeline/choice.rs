@@ -22,6 +22,8 @@ pub(super) struct ChoiceUpdate {
     /// Whether it took a token, and whether that was one of reasoning.
     pub generated: bool,
     pub reasoning: bool,
+    /// It has the first token, or ends a choice without any.
+    pub is_first: bool,
 }
 
 pub(super) struct ChoiceStream {
@@ -33,6 +35,8 @@ pub(super) struct ChoiceStream {
     vocabulary: Arc<Vocabulary>,
     /// The prompt's logprobs, which the first of its choices to be read fills in.
     scores: Arc<OnceLock<Arc<TokenList>>>,
+    /// A stop string that stands for the end-of-sequence token.
+    turn_end: Option<String>,
     withheld: VecDeque<Token>,
     generated: usize,
     called: bool,
@@ -58,6 +62,7 @@ impl ChoiceStream {
             parser,
             vocabulary: Arc::clone(handle.pipeline().vocabulary()),
             scores: Arc::clone(scores),
+            turn_end: handle.pipeline().model.turn_end_text.clone(),
             withheld: VecDeque::new(),
             generated: 0,
             called: false,
@@ -102,6 +107,8 @@ impl ChoiceStream {
             engine::Finish::Length => Finish::Length,
         }));
         update.tokens = self.release(finish);
+        let ends_turn = |event: &mut Event| matches!(event, Event::Stopped(Stop::String(text)) if self.turn_end.as_ref() == Some(text));
+        let finish = update.events.pop_if(ends_turn).map_or(finish, |_| Some(Finish::Eos));
         // `ToolCalls` tells the client to run them, so they must all be whole.
         let with_calls = |finish| match (finish, self.parser.has_broken_call()) {
             (Finish::ToolCalls, true) => Finish::Eos,
@@ -164,6 +171,7 @@ impl Stream for ChoiceStream {
         update.choice = self.choice;
         let generated = self.generated > before;
         let reasoning = generated && self.reasoning;
-        Poll::Ready(Some(Ok(ChoiceUpdate { update, timings, generated, reasoning })))
+        let is_first = before == 0 && (generated || update.end.is_some());
+        Poll::Ready(Some(Ok(ChoiceUpdate { update, timings, generated, reasoning, is_first })))
     }
 }

@@ -37,9 +37,10 @@ impl Footprint {
             true => (0, tokens.min(UNREAD_TOKENS) * loose, (1 + top) * WRITTEN_LOGPROB_BYTES),
             false => (tokens * Answer::bytes_per_token(top), 0, 0),
         };
+        let kept = if settings.kept { tokens * (Answer::bytes_per_token(top) + written) } else { 0 };
         let sequence = (prompt_tokens + tokens) * size_of::<u32>();
         let biases = settings.sampling.logit_bias.len() * size_of::<LogitBias>();
-        let choice = CHOICE_BYTES + sequence + biases + collected + unread;
+        let choice = CHOICE_BYTES + sequence + biases + collected + unread + kept;
         let score = if settings.score_prompt { loose + TokenList::bytes_per_token(top) + written } else { 0 };
         let prompt = prompt_tokens * (2 * size_of::<u32>() + score);
         let [collected_bytes, choices] =

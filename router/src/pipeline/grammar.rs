@@ -4,12 +4,12 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use tengen_engine::Constraint;
-use tengen_output::{Attempt, Effort, Format, Matcher, ReplyPlan, ReplySettings, Unplanned};
+use tengen_output::{Attempt, Effort, Matcher, ReplyOptions, ReplyPlan, ReplySettings, Unplanned};
 use tengen_prompt::ChatPlan;
 
 use super::budget::Share;
 use super::workspace::excess_bytes;
-use super::{Pipeline, RequestHandle, Settings};
+use super::{Model, Pipeline, RequestHandle, Settings};
 use crate::error::{Error, Kind, Result};
 
 /// No more of a body's JSON values can belong to its schemas.
@@ -20,19 +20,31 @@ pub(super) struct Replies {
     prompts: Vec<Vec<u32>>,
     /// With no prompt yet.
     settings: ReplySettings<'static>,
+    options: ReplyOptions,
     format_field: &'static str,
 }
 
 impl Replies {
-    pub fn new(prompts: Vec<Vec<u32>>, chat: Option<ChatPlan>, settings: &mut Settings) -> Self {
-        let (field, format): (_, Option<Format>) = settings.format.take().unzip();
+    pub fn new(
+        prompts: Vec<Vec<u32>>,
+        chat: Option<ChatPlan>,
+        settings: &mut Settings,
+        model: &Model,
+    ) -> Self {
+        let mut options = ReplyOptions::default();
+        options.lenient_format = settings.format.as_ref().is_some_and(|format| !format.strict);
+        options.show_special_tokens = settings.show_special_tokens;
+        options.min_tokens = settings.min_tokens;
+        options.end_of_turn = model.turn_end_text.clone().filter(|_| !settings.ignore_eos);
+        let (field, format) = settings.format.take().map(|sent| (sent.field, sent.format)).unzip();
         let (stops, keep_stop) = (std::mem::take(&mut settings.stops), settings.keep_stop);
         let settings = ReplySettings { prompt: &[], chat, stops, keep_stop, format };
-        Self { prompts, settings, format_field: field.unwrap_or("tool_choice") }
+        Self { prompts, settings, options, format_field: field.unwrap_or("tool_choice") }
     }
 
     fn plan(&self, attempt: Attempt, pipeline: &Pipeline) -> Result<Vec<ReplyPlan>, Unplanned> {
-        let (mut session, mut settings) = (pipeline.planner.session(attempt), self.settings.clone());
+        let mut session = pipeline.planner.session(attempt).with_options(self.options.clone());
+        let mut settings = self.settings.clone();
         let plan = |prompt| {
             settings.prompt = prompt;
             session.plan(&settings)

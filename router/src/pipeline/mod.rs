@@ -6,6 +6,7 @@ mod choice;
 mod footprint;
 mod grammar;
 mod handle;
+mod min_tokens;
 mod model;
 mod permits;
 mod preprocess;
@@ -14,6 +15,7 @@ mod request;
 mod run;
 mod submit;
 mod tally;
+mod thinking;
 mod token_list;
 mod update;
 mod workers;
@@ -35,9 +37,11 @@ use self::model::Model;
 use self::permits::Permits;
 pub use self::preprocess::compose;
 pub use self::request::{
-    CacheSalt, Chat, Input, Length, MAX_SCHEMA_BYTES, Raw, Request, Settings, at_most, count,
+    AnswerFormat, CacheSalt, Chat, Input, Length, MAX_SCHEMA_BYTES, MAX_TOOLS, Raw, Request, Settings,
+    at_most, count,
 };
 pub use self::run::Run;
+pub use self::thinking::{Effort, Thinking};
 pub use self::token_list::{TokenList, TokenView};
 pub use self::update::{End, Finish, Update, Usage};
 use self::workers::Workers;
@@ -134,7 +138,18 @@ fn read_files(args: &RouterArgs) -> anyhow::Result<(Model, Option<Images>, Promp
     model.eos_ids.extend(ends.filter_map(|token| tokenizer.token_to_id(token)));
     model.eos_ids.sort_unstable();
     model.eos_ids.dedup();
-    let planner = Planner::new(Arc::clone(tokenizer), &model.eos_ids);
+    if let Some(marker) = prompter.renderer().end_of_turn() {
+        let id = tokenizer.token_to_id(marker);
+        if !id.is_some_and(|id| model.eos_ids.contains(&id)) {
+            tracing::warn!(
+                "The chat template ends a turn with {marker:?}, which is not among the model's end tokens. \
+                 Replies to chats end there too."
+            );
+            (model.turn_end_id, model.turn_end_text) = (id, id.is_none().then(|| marker.into()));
+        }
+    }
+    let ends: Vec<u32> = model.eos_ids.iter().copied().chain(model.turn_end_id).collect();
+    let planner = Planner::new(Arc::clone(tokenizer), &ends);
     Ok((model, images, prompter, planner))
 }
 

@@ -19,6 +19,9 @@ pub struct Model {
     pub layers: Option<u64>,
     /// Those that the config files name.
     pub eos_ids: Vec<u32>,
+    /// What the template ends a turn with, if that is none of them: a token, or else a text.
+    pub turn_end_id: Option<u32>,
+    pub turn_end_text: Option<String>,
 }
 
 impl Model {
@@ -39,6 +42,8 @@ impl Model {
             hidden_size: text("hidden_size").and_then(Value::as_u64),
             layers: text("num_hidden_layers").and_then(Value::as_u64),
             eos_ids,
+            turn_end_id: None,
+            turn_end_text: None,
         })
     }
 }

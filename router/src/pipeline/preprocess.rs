@@ -18,6 +18,12 @@ pub fn compose(chat: &mut Chat, renderer: &Renderer) -> Result<ChatPlan> {
     let bytes = conversation.tools.iter().map(|tool| tool.to_string().len()).sum();
     at_most("tools", bytes, MAX_SCHEMA_BYTES, "bytes")?;
     renderer.accept(conversation)?;
+    if renderer.capabilities().thinking {
+        chat.thinking.apply(&mut conversation.kwargs);
+    }
+    if chat.keeps_system_in_place {
+        renderer.keep_system_messages_in_place(conversation);
+    }
     Ok(renderer.plan_chat(conversation, &chat.tools)?)
 }
 

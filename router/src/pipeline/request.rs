@@ -8,6 +8,7 @@ use tengen_prompt::{Content, Conversation, ToolSettings};
 use tengen_proto::{Logprobs, Sampling};
 use utoipa::ToSchema;
 
+use super::Thinking;
 use crate::error::{Error, Kind, Result};
 use crate::numbers::{Integer, Probability, Temperature};
 use crate::options::RequestOptions;
@@ -35,6 +36,7 @@ pub enum Input {
     Tokens { field: String, tokens: Vec<u32> },
 }
 
+#[derive(Default)]
 pub struct Chat {
     pub conversation: Conversation,
     pub tools: ToolSettings,
@@ -42,6 +44,9 @@ pub struct Chat {
     pub truncate: bool,
     /// The tokens of an earlier exchange, which come before the conversation.
     pub context: Vec<u32>,
+    pub thinking: Thinking,
+    /// A system message in mid-conversation is never moved to the front.
+    pub keeps_system_in_place: bool,
 }
 
 /// A prompt that no template touches.
@@ -53,6 +58,15 @@ pub struct Raw {
     pub shorthand: bool,
     /// Keep only this many of the last tokens.
     pub keep_last: Option<usize>,
+}
+
+/// What the answer must look like.
+pub struct AnswerFormat {
+    /// Where the request has it.
+    pub field: &'static str,
+    pub format: Format,
+    /// A keyword that cannot be enforced is refused.
+    pub strict: bool,
 }
 
 /// How long an answer may be.
@@ -109,12 +123,18 @@ pub struct Settings {
     pub keep_stop: bool,
     pub ignore_eos: bool,
     pub score_prompt: bool,
-    /// What the answer must look like, with the field that says so.
-    pub format: Option<(&'static str, Format)>,
+    /// More tokens that end an answer.
+    pub stop_ids: Vec<u32>,
+    /// Nothing but a finished format ends an answer before it has this many tokens.
+    pub min_tokens: usize,
+    pub show_special_tokens: bool,
+    pub format: Option<AnswerFormat>,
     /// Among the calls of one caller, lower goes first.
     pub priority: i64,
     pub cache_salt: Option<CacheSalt>,
     pub streamed: bool,
+    /// A streamed answer is also kept, and may be written again whole.
+    pub kept: bool,
     /// Text of the request that its reply repeats.
     pub echoed_bytes: usize,
 }

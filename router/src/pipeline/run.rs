@@ -38,6 +38,10 @@ pub struct Run {
     pub handle: RequestHandle,
     pub prompts: Vec<Queued>,
     pub usage: Usage,
+    /// The keywords of its schemas that the answer is not held to, each with its place.
+    pub unenforced: Vec<String>,
+    /// The tools that its dialect left out.
+    pub omitted_tools: Vec<String>,
     choices: usize,
     open: usize,
     /// Why the latest choice ended.
@@ -50,7 +54,18 @@ impl Run {
         let prompt_tokens = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
         let usage = Usage { prompt_tokens, ..Usage::default() };
         let (choices, streams) = (streams.len(), streams.into_iter().collect());
-        Self { handle, prompts, usage, choices, open: choices, finish: None, streams }
+        let (unenforced, omitted_tools) = Default::default();
+        Self {
+            handle,
+            prompts,
+            usage,
+            unenforced,
+            omitted_tools,
+            choices,
+            open: choices,
+            finish: None,
+            streams,
+        }
     }
 
     pub fn vocabulary(&self) -> &Arc<Vocabulary> {
@@ -86,10 +101,10 @@ impl Run {
         let usage = &mut self.usage;
         usage.generated_tokens += usize::from(step.generated);
         usage.reasoning_tokens += usize::from(step.reasoning);
+        if step.is_first && step.update.choice % per_prompt == 0 {
+            usage.cached_tokens += step.timings.cached_tokens;
+        }
         if let Some(end) = &step.update.end {
-            if step.update.choice % per_prompt == 0 {
-                usage.cached_tokens += step.timings.cached_tokens;
-            }
             usage.queue = usage.queue.max(step.timings.queue);
             usage.prefill = usage.prefill.max(step.timings.prefill);
             usage.decode = usage.decode.max(step.timings.decode);

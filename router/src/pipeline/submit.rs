@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use tengen_engine::{Call, Choice, Image, Job, Rejection};
-use tengen_output::{Parser, ReplyPlan};
+use tengen_engine::{Call, Choice, Constraint, Image, Job, Rejection};
+use tengen_output::{Parser, ReplyPlan, Unenforced};
 use tengen_prompt::{ChatPlan, Prompt};
 use tengen_proto::Sampling;
 use tokio::time::timeout;
@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use super::choice::ChoiceStream;
 use super::footprint::Footprint;
 use super::grammar::{GrammarMemory, Replies};
+use super::min_tokens::MinTokens;
 use super::preprocess::Preprocessed;
 use super::run::Queued;
 use super::{Pipeline, Request, RequestHandle, Run, Settings, at_most, report};
@@ -35,6 +36,7 @@ impl RequestHandle {
         let most = MAX_ANSWERS.max(pipeline.options.max_choices.get());
         at_most("n", inputs.len().saturating_mul(settings.choices), most, "answers over all prompts")?;
         pipeline.check_ids("logit_bias", settings.sampling.logit_bias.iter().map(|bias| bias.token_id))?;
+        pipeline.check_ids("stop_token_ids", settings.stop_ids.iter().copied())?;
 
         let (mut settings, mut fitted) = (settings, Vec::new());
         // Each prompt queues anew, so that a call with many holds a lane no longer than a call with one.
@@ -52,13 +54,16 @@ impl RequestHandle {
         let preamble = fitted.first().map_or(0, |prompt| prompt.preamble);
         let call = self.call(settings.priority).with_cache_salt(salt).with_preamble(preamble);
         let memory = GrammarMemory::reserve(&plans, settings.choices, self)?;
-        let add_choices = move |_: &Pipeline| {
-            let add =
-                |(prompt, plan): (&mut Fitted, _)| add_choices(&mut prompt.job, plan, &settings, &memory);
+        let unenforced = plans.iter().take(1).flat_map(ReplyPlan::unenforced).map(describe).collect();
+        let add_choices = move |pipeline: &Pipeline| {
+            let add = |(prompt, plan): (&mut Fitted, _)| {
+                add_choices(&mut prompt.job, plan, &settings, &memory, pipeline)
+            };
             Ok((fitted.iter_mut().zip(&plans).map(add).collect(), fitted))
         };
         let (parsers, fitted) = self.work(add_choices).await?;
-        let run = self.queue(&call, fitted, parsers)?;
+        let mut run = self.queue(&call, fitted, parsers)?;
+        run.unenforced = unenforced;
         self.await_first_step(&call).await?;
         Ok(run)
     }
@@ -82,7 +87,7 @@ impl RequestHandle {
     ) -> Result<Vec<ReplyPlan>> {
         let chat = fitted.first_mut().and_then(|prompt| prompt.chat.take());
         let prompts = fitted.iter().map(|prompt| prompt.job.prompt.clone()).collect();
-        self.plan(Replies::new(prompts, chat, settings), salt).await
+        self.plan(Replies::new(prompts, chat, settings, &self.pipeline().model), salt).await
     }
 
     fn queue(&self, call: &Call, fitted: Vec<Fitted>, parsers: Vec<Vec<Parser>>) -> Result<Run> {
@@ -144,12 +149,13 @@ fn fit(input: Preprocessed, settings: &Settings, pipeline: &Pipeline) -> Result<
         let prepared = &input.images[slot.image];
         Image { hash: prepared.hash, chunk: prepared.chunk.clone(), spans: slot.positions }
     };
+    let turn_end = pipeline.model.turn_end_id.filter(|_| input.plan.is_some() || settings.format.is_some());
     let job = Job {
         prompt: tokens.clone(),
         images: images.into_iter().map(image).collect(),
         choices: Vec::new(),
         max_tokens,
-        eos_ids: pipeline.model.eos_ids.clone(),
+        eos_ids: pipeline.model.eos_ids.iter().copied().chain(turn_end).collect(),
         score_prompt: settings.score_prompt,
     };
     let (footprint, characters) = (Footprint::new(tokens.len(), max_tokens, settings), text.chars().count());
@@ -163,19 +169,38 @@ fn add_choices(
     plan: &ReplyPlan,
     settings: &Settings,
     memory: &Arc<GrammarMemory>,
+    pipeline: &Pipeline,
 ) -> Vec<Parser> {
     // Below 2^53, so that a JavaScript client can send it back.
     let seed = settings.seed.unwrap_or_else(|| rand::random::<u64>() >> 12);
-    let choice = |index: usize| Choice {
-        sampling: Sampling { seed: choice_seed(seed, index), ..settings.sampling.clone() },
-        constraint: plan.matcher().map(|matcher| memory.constrain(matcher)),
-    };
-    job.choices = (0..settings.choices).map(choice).collect();
     // A grammar that is complete allows nothing but the end.
-    if settings.ignore_eos && job.choices.iter().all(|choice| choice.constraint.is_none()) {
+    if settings.ignore_eos && plan.matcher().is_none() {
         job.eos_ids.clear();
     }
+    job.eos_ids.extend(&settings.stop_ids);
+    let constraint = || -> Option<Box<dyn Constraint>> {
+        let grammar = plan.matcher().map(|matcher| memory.constrain(matcher));
+        if settings.min_tokens == 0 || job.eos_ids.is_empty() {
+            return grammar;
+        }
+        let vocabulary_size = pipeline.vocabulary_size as usize;
+        Some(Box::new(MinTokens {
+            left: settings.min_tokens,
+            end_ids: job.eos_ids.clone(),
+            vocabulary_size,
+            grammar,
+        }))
+    };
+    let choice = |index: usize| Choice {
+        sampling: Sampling { seed: choice_seed(seed, index), ..settings.sampling.clone() },
+        constraint: constraint(),
+    };
+    job.choices = (0..settings.choices).map(choice).collect();
     (0..settings.choices).map(|_| plan.parser()).collect()
+}
+
+fn describe(Unenforced { keyword, function, place, .. }: &Unenforced) -> String {
+    format!("{keyword} at {}{place}", function.as_deref().unwrap_or_default())
 }
 
 /// The first choice has the request's seed. The others are far from it, so that the choices of

@@ -16,7 +16,7 @@ impl<'a> From<&'a Token> for TokenView<'a> {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct TokenList {
     /// Each token with its own logprob.
     tokens: Vec<Candidate>,

@@ -54,8 +54,9 @@ impl Access {
             return Err(Error::new(Kind::Forbidden, reason));
         }
         let Some(keys) = &self.keys else { return Ok(None) };
-        let sent = (scheme.find)(headers).ok_or_else(|| Error::new(Kind::Unauthorized, scheme.advice))?;
-        keys.caller(sent).map(Some).ok_or_else(|| Error::new(Kind::Unauthorized, "the API key is wrong"))
+        let mut sent = scheme.places.iter().filter_map(|find| find(headers)).peekable();
+        let reason = if sent.peek().is_some() { "the API key is wrong" } else { scheme.advice };
+        sent.find_map(|key| keys.caller(key)).map(Some).ok_or_else(|| Error::new(Kind::Unauthorized, reason))
     }
 
     /// A foreign page that points its own name at loopback looks to the browser like the server's own.

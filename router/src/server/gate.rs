@@ -173,5 +173,5 @@ async fn answer(State(gate): State<Arc<Gate>>, mut request: Request) -> Response
     if response.status() == StatusCode::REQUEST_TIMEOUT || !matches!(gate.current_phase(), Phase::Ready(_)) {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
-    open.end_with(response)
+    open.end_with(response, dialect.request_id)
 }

@@ -91,8 +91,9 @@ impl OpenRequest {
         Self { record, method, path, arrived, status, whole: false, span, _holds_up_the_drain: token }
     }
 
-    pub fn end_with(mut self, mut response: Response) -> Response {
+    pub fn end_with(mut self, mut response: Response, id_alias: Option<&'static str>) -> Response {
         if let Ok(id) = HeaderValue::from_str(&self.record.id) {
+            response.headers_mut().extend(id_alias.map(|name| (HeaderName::from_static(name), id.clone())));
             response.headers_mut().insert(REQUEST_ID, id);
         }
         self.status = response.status().as_u16();

@@ -25,6 +25,7 @@ pub const DIALECT: Dialect = Dialect {
     error_schema: "TgiError",
     framing: SERVER_SENT_EVENTS,
     key: BEARER,
+    request_id: None,
 };
 
 #[derive(Serialize, ToSchema)]

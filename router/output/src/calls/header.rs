@@ -66,7 +66,7 @@ fn tagged(mut header: String, c: char, partial: &mut PartialCall, rules: &CallRu
     let tags = rules.format.tags;
     if tags.name.is_none() && matches!(c, '\n' | '<') {
         let mut call = TaggedCall::new(tags);
-        call.take_name(&header, partial);
+        call.take_name(&header, partial, rules);
         call.push(c, partial, rules);
         return Some(State::Tagged(call));
     }

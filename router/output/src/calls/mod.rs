@@ -8,6 +8,7 @@ mod partial;
 mod quoted;
 mod scanner;
 mod tagged;
+mod tagged_value;
 mod types;
 
 use std::collections::HashMap;
@@ -19,10 +20,10 @@ use literal::LiteralCall;
 pub(crate) use partial::PartialCall;
 use tagged::TaggedCall;
 use tengen_prompt::formats::{CallFormat, FUNCTION, Notation};
-pub(crate) use types::ValueEncoding;
+pub(crate) use types::Parameters;
+use types::ValueEncoding;
 
 use crate::event::{Event, Sink};
-use crate::grammar::Kinds;
 use crate::held::Held;
 
 /// No key, name or id of a call is this long. Anything longer is text, and must not be held back.
@@ -32,7 +33,7 @@ const MAX_LABEL: usize = 1024;
 pub(crate) struct CallRules {
     pub format: &'static CallFormat,
     /// Each function by name, and for tagged calls, how its parameters are written.
-    pub functions: HashMap<String, HashMap<String, ValueEncoding>>,
+    pub functions: HashMap<String, Parameters>,
     /// A grammar guarantees that calls are well formed.
     pub enforced: bool,
     /// It also allows nothing but calls.
@@ -51,8 +52,7 @@ impl CallRules {
     }
 
     fn encoding(&self, function: &str, parameter: &str) -> ValueEncoding {
-        let known = self.functions.get(function).and_then(|parameters| parameters.get(parameter));
-        known.copied().unwrap_or(ValueEncoding::Guess(Kinds::ANY))
+        self.functions.get(function).map_or(ValueEncoding::of(None), |known| known.encoding(parameter))
     }
 }
 
@@ -100,18 +100,31 @@ impl CallReader {
     pub fn push(&mut self, text: &str, sink: &mut Sink) -> ControlFlow<()> {
         for c in text.chars() {
             self.step(c, sink);
-            if self.calls > 0 && !self.rules.parallel {
-                return ControlFlow::Break(());
-            }
+            self.flow()?;
         }
         ControlFlow::Continue(())
+    }
+
+    fn flow(&self) -> ControlFlow<()> {
+        if self.calls > 0 && !self.rules.parallel {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
     }
 
     pub fn in_call(&self) -> bool {
         !matches!(self.state, State::Text | State::Between)
     }
 
-    pub fn finish(&mut self, sink: &mut Sink) {
+    /// Breaks if that completes the only call allowed.
+    pub fn finish(&mut self, sink: &mut Sink) -> ControlFlow<()> {
+        while let State::Tagged(call) = &mut self.state
+            && call.settle_value(true, &mut self.partial, &self.rules)
+        {
+            self.send(sink);
+            self.flow()?;
+        }
         if self.partial.opened {
             self.abandon(None, sink);
         }
@@ -123,6 +136,7 @@ impl CallReader {
             let rest = self.held.take();
             self.emit_text(rest, sink);
         }
+        ControlFlow::Continue(())
     }
 
     fn step(&mut self, c: char, sink: &mut Sink) {
@@ -142,15 +156,25 @@ impl CallReader {
             return self.abandon(Some(c), sink);
         }
         self.held.push(c);
-        if self.partial.send(&mut self.calls, self.rules.enforced, sink) {
-            self.held = Held::default();
-        }
+        self.send(sink);
         if progress == Progress::Ended {
             (self.held, self.partial) = Default::default();
             if let State::Literal(call) = std::mem::replace(&mut self.state, State::Between) {
                 // It may have looked past its own end.
                 call.pending().chars().for_each(|c| self.step(c, sink));
             }
+        }
+    }
+
+    /// Sends what can be trusted of the call, and reads again what it read too far.
+    fn send(&mut self, sink: &mut Sink) {
+        if self.partial.send(&mut self.calls, self.rules.enforced, sink) {
+            self.held = Held::default();
+        }
+        if let State::Tagged(call) = &mut self.state {
+            let overread = std::mem::take(&mut call.overread);
+            self.held.unpush(&overread);
+            let _ = self.push(&overread, sink);
         }
     }
 
@@ -228,7 +252,7 @@ impl CallReader {
             match &state {
                 // A forced reply has no text, even where the token limit cuts a value off.
                 _ if self.rules.forced => {}
-                State::Tagged(call) => rest.push_str(&call.text),
+                State::Tagged(call) => rest.push_str(call.pending()),
                 State::Literal(call) => rest.push_str(call.pending()),
                 _ => {}
             }

@@ -1,9 +1,61 @@
 //! Gives the untyped values of tagged calls the types that their schema asks for.
 
+use std::collections::HashMap;
+
 use serde_json::Value;
 use tengen_prompt::formats::Tags;
 
-use crate::grammar::{Kinds, plain_text};
+use crate::grammar::{Kinds, combined_with, plain_text};
+
+/// How the values of one function's parameters are written.
+#[derive(Default)]
+pub(crate) struct Parameters {
+    named: HashMap<String, ValueEncoding>,
+    /// What `additionalProperties` allows, if it has a type.
+    others: Option<Kinds>,
+}
+
+impl Parameters {
+    /// `root` is their schema as it was sent. A parameter may be described in several of its parts.
+    pub fn of(root: &Value) -> Self {
+        let mut parameters = Self::default();
+        let mut named = HashMap::new();
+        let add = |known: &mut Option<Kinds>, schema| {
+            let kinds = Some(Kinds::of(schema, root)).filter(|kinds| *kinds != Kinds::ANY);
+            *known = known.iter().copied().chain(kinds).reduce(Kinds::or);
+        };
+        for part in combined_with(root, root) {
+            add(&mut parameters.others, &part["additionalProperties"]);
+            for (name, schema) in part["properties"].as_object().into_iter().flatten() {
+                add(named.entry(name).or_default(), schema);
+            }
+        }
+        parameters
+            .named
+            .extend(named.into_iter().map(|(name, kinds)| (name.clone(), ValueEncoding::of(kinds))));
+        parameters
+    }
+
+    /// The encodings that a grammar for the rewritten schema `root` enforces.
+    pub fn enforced(root: &Value, tags: &Tags) -> Self {
+        let parameter = |(name, schema): (&String, &Value)| match plain_text(schema, root, tags) {
+            Some(_) => (name.clone(), ValueEncoding::of(Some(Kinds::of(schema, root)))),
+            None => (name.clone(), ValueEncoding::Json),
+        };
+        Self {
+            named: root["properties"].as_object().into_iter().flatten().map(parameter).collect(),
+            others: None,
+        }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        self.named.keys().cloned()
+    }
+
+    pub fn encoding(&self, name: &str) -> ValueEncoding {
+        self.named.get(name).copied().unwrap_or(ValueEncoding::of(self.others))
+    }
+}
 
 /// How one parameter's value is written between its tags.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,25 +69,16 @@ pub(crate) enum ValueEncoding {
 }
 
 impl ValueEncoding {
-    /// `root` is the whole schema of the parameters, which `schema` may refer into.
-    pub fn of(schema: &Value, root: &Value) -> Self {
-        match Kinds::of(schema, root) {
+    pub fn of(kinds: Option<Kinds>) -> Self {
+        match kinds.unwrap_or(Kinds::ANY) {
             Kinds::STRING => Self::Text,
             kinds => Self::Guess(kinds),
         }
     }
 
-    /// The encoding that a grammar for a rewritten `schema` enforces.
-    pub fn enforced(schema: &Value, root: &Value, tags: &Tags) -> Self {
-        if plain_text(schema, root, tags.value_ends).is_some() { Self::of(schema, root) } else { Self::Json }
-    }
-
-    pub fn may_be_json(self) -> bool {
-        match self {
-            Self::Text => false,
-            Self::Guess(kinds) => kinds.overlaps(Kinds::ARRAY.or(Kinds::OBJECT)),
-            Self::Json => true,
-        }
+    /// Whether the value may be an array or an object, and so hold quoted strings.
+    pub fn may_nest(self) -> bool {
+        matches!(self, Self::Guess(kinds) if kinds.overlaps(Kinds::CONTAINERS))
     }
 
     pub fn to_json(self, text: &str) -> String {

@@ -79,12 +79,6 @@ impl ChannelReader {
         }
     }
 
-    /// Whether the next character belongs to a header.
-    pub fn in_header(&self) -> bool {
-        matches!(self.state, State::Header(_))
-            && STARTS.iter().any(|start| self.held.trim_start().starts_with(start))
-    }
-
     /// Breaks when the only call allowed is complete.
     pub fn push(&mut self, text: &str, sink: &mut Sink) -> ControlFlow<()> {
         for c in text.chars() {

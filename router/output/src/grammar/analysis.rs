@@ -19,30 +19,45 @@ pub(super) struct Named<'a> {
     pub distinct: bool,
 }
 
-/// `None` if any of the schemas constrains other properties, or, unless `bare` objects count,
-/// if they describe none.
-pub(super) fn named_properties<'a>(schema: &'a Value, root: &'a Value, bare: bool) -> Option<Named<'a>> {
-    const OPEN: [&str; 5] = ["additionalProperties", "patternProperties", "minProperties", "const", "enum"];
-    let (mut names, mut described, mut distinct) = (Vec::new(), HashSet::new(), true);
+/// A schema and those that `$ref`, `allOf`, `anyOf` and `oneOf` apply to the same value, up to `MAX_VISITS`.
+pub(crate) fn combined_with<'a>(schema: &'a Value, root: &'a Value) -> impl Iterator<Item = &'a Value> {
     let mut pending = vec![schema];
-    for _ in 0..MAX_VISITS {
-        let Some(schema) = pending.pop() else {
-            return (bare || !described.is_empty()).then_some(Named { names, distinct });
-        };
-        if OPEN.iter().any(|keyword| !schema[keyword].is_null()) {
-            return None;
-        }
+    let next = move || {
+        let schema = pending.pop()?;
+        let combined = ["allOf", "anyOf", "oneOf"].iter().flat_map(|keyword| list(&schema[keyword]));
+        pending.extend(combined.rev().take(MAX_VISITS));
+        pending.extend(schema["$ref"].as_str().and_then(|reference| resolve(reference, root)));
+        Some(schema)
+    };
+    std::iter::from_fn(next).take(MAX_VISITS)
+}
+
+/// `None` if any of the schemas constrains other properties, or if they describe none.
+pub(super) fn named_properties<'a>(schema: &'a Value, root: &'a Value) -> Option<Named<'a>> {
+    const OPEN: [&str; 9] = [
+        "additionalProperties",
+        "patternProperties",
+        "propertyNames",
+        "minProperties",
+        "const",
+        "enum",
+        "if",
+        "dependencies",
+        "dependentSchemas",
+    ];
+    let (mut names, mut described, mut distinct) = (Vec::new(), HashSet::new(), true);
+    for (visits, schema) in (1..).zip(combined_with(schema, root)) {
         let properties = schema["properties"].as_object().into_iter().flat_map(Map::keys).map(String::as_str);
         let own = properties.inspect(|name| distinct &= described.insert(*name)).chain(required(schema));
         names.extend(own.take(4 * MAX_MEMBERS));
-        let combined = ["allOf", "anyOf", "oneOf"].iter().flat_map(|keyword| list(&schema[keyword]));
-        pending.extend(combined.rev().take(MAX_VISITS));
-        if names.len() >= 4 * MAX_MEMBERS {
+        if visits == MAX_VISITS
+            || names.len() >= 4 * MAX_MEMBERS
+            || OPEN.iter().any(|keyword| !schema[keyword].is_null())
+        {
             return None;
         }
-        pending.extend(schema["$ref"].as_str().and_then(|reference| resolve(reference, root)));
     }
-    None
+    (!described.is_empty()).then_some(Named { names, distinct })
 }
 
 /// Why no value that is generated for one branch of a `oneOf` can fit another.
@@ -94,7 +109,7 @@ impl<'a> Branch<'a> {
     fn of(branch: &'a Value, root: &'a Value, closed: bool) -> Self {
         let schema = target(branch, root);
         let plain = ["allOf", "anyOf", "oneOf"].iter().all(|keyword| schema[keyword].is_null());
-        let properties = named_properties(branch, root, false)
+        let properties = named_properties(branch, root)
             .filter(|_| closed && plain)
             .map(|named| HashSet::from_iter(named.names));
         Self { schema, kinds: Kinds::of(branch, root), constants: constants(schema), properties }

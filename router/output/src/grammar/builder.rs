@@ -13,7 +13,7 @@ use metrics::counter;
 use super::cache::Cache;
 use super::matcher::Compiler;
 use super::trial::{Limits, Stop, Trial, Verdict};
-use super::{Grammar, Matcher, Schema};
+use super::{Grammar, Matcher, Refusal};
 use crate::{Error, Result, Unplanned, Vocabulary};
 
 /// Nearly every real grammar stays far below these.
@@ -71,7 +71,7 @@ impl Builder {
         Self { vocabulary, markers, compiler: OnceLock::new(), cache: Cache::default(), trials: None }
     }
 
-    pub fn build(&self, grammar: &Grammar, attempt: &mut Attempt) -> Result<Matcher, Unplanned> {
+    pub fn build(&self, grammar: &Grammar, attempt: &Attempt) -> Result<Result<Matcher, Refusal>, Unplanned> {
         let limits = Limits { bytes: self.trials.map_or(FULL_BYTES, |_| attempt.limits().bytes), ..QUICK };
         let thread = thread::Builder::new().name("grammar".into()).stack_size(limits.stack_bytes());
         let outcome = thread::scope(|scope| {
@@ -84,43 +84,49 @@ impl Builder {
         })
     }
 
-    fn look_up_or_compile(&self, grammar: &Grammar, attempt: &mut Attempt) -> Result<Matcher, Unplanned> {
-        let (source, answer) = grammar.write()?;
+    fn look_up_or_compile(
+        &self,
+        grammar: &Grammar,
+        attempt: &Attempt,
+    ) -> Result<Result<Matcher, Refusal>, Unplanned> {
+        let source = grammar.write()?;
         let text = to_line(&source);
         let mut key = blake3::Hasher::new_keyed(&attempt.salt);
         // A refusal names a tool by its place in the request.
         for function in grammar.calls.iter().flat_map(|calls| &calls.functions) {
             key.update(&function.index.to_le_bytes());
         }
+        for (_, schema) in grammar.schemas() {
+            key.update(&[schema.is_strict.into()]);
+        }
         let key = key.update(text.as_bytes()).finalize();
         if let Some(outcome) = self.cache.get(&key) {
             counter!("tengen_grammar_cache_hits_total").increment(1);
-            return Ok(outcome?);
+            return Ok(outcome);
         }
         let outcome = match self.trials {
-            Some(command) => match try_out(command(), grammar, &text, answer.as_ref(), attempt)? {
-                Ok(bytes) => {
-                    self.compile(source, bytes.min(MAX_KEPT_BYTES), |reason, _| grammar.refusal(reason))
-                }
+            Some(command) => match try_out(command(), grammar, &text, attempt)? {
+                Ok(bytes) => self
+                    .compile(source, bytes.min(MAX_KEPT_BYTES), |reason, _| grammar.refusal(reason).into()),
                 Err(refusal) => Err(refusal),
             },
             None => self.compile(source, 0, |reason, compiler| {
                 let deadline = Instant::now() + DIAGNOSIS_TIME;
                 let compile = |part| compiler.compile(part).map(drop);
-                grammar.diagnose(answer.as_ref(), reason, compile, || Instant::now() < deadline)
+                grammar.diagnose(reason, compile, || Instant::now() < deadline)
             }),
         };
         counter!("tengen_grammar_compiles_total").increment(1);
         self.cache.insert(key, &outcome);
-        Ok(outcome?)
+        Ok(outcome)
     }
 
     fn compile(
         &self,
         source: TopLevelGrammar,
         bytes: usize,
-        explain: impl FnOnce(&str, &Compiler) -> Error,
-    ) -> Result<Matcher> {
+        explain: impl FnOnce(&str, &Compiler) -> Refusal,
+    ) -> Result<Matcher, Refusal> {
         let compiler = self.compiler.get_or_init(|| Compiler::new(&self.vocabulary, &self.markers));
         let compiler = compiler.as_ref().map_err(|reason| Error::Format(reason.clone()))?;
         let mut matcher = compiler.compile(source).map_err(|reason| explain(&reason, compiler))?;
@@ -134,9 +140,8 @@ fn try_out(
     command: Command,
     grammar: &Grammar,
     text: &str,
-    answer: Option<&Schema>,
-    attempt: &mut Attempt,
-) -> Result<Result<usize>, Unplanned> {
+    attempt: &Attempt,
+) -> Result<Result<usize, Refusal>, Unplanned> {
     let limits = attempt.limits();
     let trial = RefCell::new(Trial::start(command, limits, &attempt.cancelled)?);
     let stop = RefCell::new(None);
@@ -148,15 +153,18 @@ fn try_out(
     };
     let in_time = || stop.borrow().is_none();
     let outcome = check(text).map_err(|reason| match in_time() {
-        true => grammar.diagnose(answer, &reason, |part| check(&to_line(&part)).map(drop), in_time),
-        false => grammar.refusal(&reason),
+        true => grammar.diagnose(&reason, |part| check(&to_line(&part)).map(drop), in_time),
+        false => grammar.refusal(&reason).into(),
     });
     match (stop.into_inner(), attempt.effort) {
         (Some(Stop::Failed(error)), _) => return Err(error.into()),
         (Some(_), Effort::Quick) => return Err(Unplanned::NeedsMore),
-        // The call may go on to try its tools without their schemas.
-        (Some(_), Effort::Full(time)) => attempt.effort = Effort::Full(time / 6),
-        (None, _) => {}
+        (Some(stop), Effort::Full(_))
+            if outcome.as_ref().is_err_and(|refusal| !refusal.dispensable.is_empty()) =>
+        {
+            return Ok(Err(grammar.refusal(&describe(&stop, limits)).into()));
+        }
+        _ => {}
     }
     Ok(outcome)
 }

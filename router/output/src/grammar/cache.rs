@@ -4,21 +4,20 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use indexmap::IndexMap;
 
-use super::Matcher;
-use crate::Result;
+use super::{Matcher, Refusal};
 
 const MAX_BYTES: usize = 64 << 20;
 /// What any entry counts for, which also bounds their number.
 const MIN_ENTRY_BYTES: usize = 64 << 10;
 
-type Entries = IndexMap<blake3::Hash, Arc<Result<Matcher>>>;
+type Entries = IndexMap<blake3::Hash, Arc<Result<Matcher, Refusal>>>;
 
 #[derive(Default)]
 pub(super) struct Cache(Mutex<Entries>);
 
 impl Cache {
     /// Each call gets a fresh lexer, so that its masks neither wait for another call's nor depend on them.
-    pub fn get(&self, key: &blake3::Hash) -> Option<Result<Matcher>> {
+    pub fn get(&self, key: &blake3::Hash) -> Option<Result<Matcher, Refusal>> {
         let outcome = {
             let mut entries = self.entries();
             let outcome = entries.shift_remove(key)?;
@@ -28,8 +27,8 @@ impl Cache {
         Some(detached(&outcome))
     }
 
-    pub fn insert(&self, key: blake3::Hash, outcome: &Result<Matcher>) {
-        let size = |outcome: &Arc<Result<Matcher>>| {
+    pub fn insert(&self, key: blake3::Hash, outcome: &Result<Matcher, Refusal>) {
+        let size = |outcome: &Arc<Result<Matcher, Refusal>>| {
             outcome.iter().map(Matcher::shared_bytes).fold(MIN_ENTRY_BYTES, usize::max)
         };
         let outcome = Arc::new(detached(outcome));
@@ -48,6 +47,6 @@ impl Cache {
     }
 }
 
-fn detached(outcome: &Result<Matcher>) -> Result<Matcher> {
+fn detached(outcome: &Result<Matcher, Refusal>) -> Result<Matcher, Refusal> {
     outcome.as_ref().map(Matcher::detached).map_err(Clone::clone)
 }

@@ -1,13 +1,13 @@
 //! The grammar of tool calls, spelled as each model's template spells them.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use tengen_prompt::CallPlan;
 use tengen_prompt::formats::{ARGS, CALL_ID, CallBody, CallFormat, Notation, Tags};
 
 use super::analysis::required;
-use super::lark::{Lark, literal};
+use super::lark::{ANYTHING, Lark, MAX_UNORDERED, Member, literal};
 use super::schema::MAX_COPIED_BYTES;
-use super::strings::plain_text;
+use super::strings::{plain_text, without};
 use super::{Schema, literals};
 
 /// Some of GLM's models put one between tags, and some do not.
@@ -31,14 +31,14 @@ fn call(lark: &mut Lark, format: &CallFormat, name: &str, schema: &Schema) -> St
     let [before, after] = format.around;
     let own = match format.body {
         // With no marker before it, a call must be cut into the same lexemes as an answer in JSON.
-        CallBody::BareJson => return lark.json(whole_call(name, schema)),
+        CallBody::BareJson => return literals::json(lark, &schema.in_call(name)),
         CallBody::Tagged => tagged(lark, format, name, schema),
         CallBody::Named => named(lark, format, name, schema),
         CallBody::Json => None,
     };
     own.unwrap_or_else(|| {
         let head = literal(&format!("{before}{{\"name\": {}, \"arguments\": ", Value::from(name)));
-        format!("{head} {} {}", lark.json(schema.json.clone()), literal(&format!("}}{after}")))
+        format!("{head} {} {}", literals::json(lark, schema), literal(&format!("}}{after}")))
     })
 }
 
@@ -50,7 +50,7 @@ fn named(lark: &mut Lark, format: &CallFormat, name: &str, schema: &Schema) -> O
         Notation::Python => Some(literals::arguments(lark, format.notation, schema)?),
         notation => literals::arguments(lark, notation, schema),
     };
-    let arguments = arguments.unwrap_or_else(|| lark.json(schema.json.clone()));
+    let arguments = arguments.unwrap_or_else(|| literals::json(lark, schema));
     let head = if format.reads_named {
         let id = format!("({} /[a-zA-Z0-9]{{9}}/)?", literal(CALL_ID));
         lark.terminal(&format!("{} {id} {}", literal(name), literal(ARGS)))
@@ -72,47 +72,58 @@ fn tagged(lark: &mut Lark, format: &CallFormat, name: &str, schema: &Schema) -> 
     })
 }
 
-fn whole_call(name: &str, schema: &Schema) -> Value {
-    let mut parameters = schema.json.clone();
-    let definitions = parameters.as_object_mut().and_then(|keywords| keywords.shift_remove("$defs"));
-    json!({
-        "type": "object",
-        "properties": {"name": {"const": name}, "parameters": parameters},
-        "required": ["name", "parameters"],
-        "additionalProperties": false,
-        "$defs": definitions.unwrap_or(json!({})),
-    })
-}
-
 /// `None` if tags cannot express the schema. The call is then written as JSON, which is read too.
 fn tagged_parameters(lark: &mut Lark, tags: &Tags, schema: &Schema) -> Option<String> {
     let keywords = schema.json.as_object()?;
     let properties: Vec<_> = schema.json["properties"].as_object().into_iter().flatten().collect();
+    let allowed = |name: &str| schema.json["properties"].get(name).is_some_and(|value| *value != false);
     let known = ["type", "properties", "required", "additionalProperties", "$defs"];
+    let takes_others = schema.json["additionalProperties"] != false;
     let expressible = keywords.keys().all(|keyword| known.contains(&keyword.as_str()))
-        && schema.json["additionalProperties"] == false
-        && required(&schema.json).all(|name| schema.json["properties"].get(name).is_some())
-        && properties.iter().all(|(name, value)| {
+        && !schema.json["additionalProperties"].is_object()
+        && properties.len() <= MAX_UNORDERED
+        && required(&schema.json).all(allowed)
+        && properties.iter().all(|(name, _)| {
             let ends_early = name.contains(tags.key[1]) || name.contains('\n');
-            **value != false && name.len() < 256 && name.trim() == *name && !ends_early
+            name.len() < 256 && name.trim() == *name && !ends_early
         })
         && properties.len() * schema.json["$defs"].to_string().len() <= MAX_COPIED_BYTES;
+    if !expressible {
+        return None;
+    }
 
-    let parameter = |(name, value): (&String, &Value)| {
-        let Tags { key: [open, close], value: [start, end], padded, .. } = *tags;
-        let (key, end, gap) = match padded {
-            true => (literal(&format!("{open}{name}{close}\n")), literal(&format!("\n{end}\n")), ""),
-            false => {
-                let key = literal(&format!("{open}{name}{close}"));
-                (format!("{key} {LINE_BREAK} {}", literal(start)), literal(end), LINE_BREAK)
-            }
-        };
-        let value = match plain_text(value, &schema.json, tags.value_ends) {
-            Some(text) => lark.terminal(&format!("({text}) {end}")),
-            None => format!("{} {end}", lark.json(schema.part(value))),
-        };
-        let optional = if required(&schema.json).any(|required| required == name) { "" } else { "?" };
-        format!("({key} {value} {gap}){optional}")
+    let Tags { key: [open, close], value: [start, end], padded, .. } = *tags;
+    let (close, start, end, ends) = match padded {
+        true => {
+            (format!("{close}\n"), String::new(), literal(&format!("\n{end}\n")), vec![format!("\n{end}\n<")])
+        }
+        false => (
+            close.into(),
+            format!("{LINE_BREAK} {}", literal(start)),
+            format!("{} {LINE_BREAK}", literal(end)),
+            vec![format!("{end}<"), format!("{end}\n<")],
+        ),
     };
-    expressible.then(|| properties.into_iter().map(parameter).collect::<Vec<_>>().join(" "))
+    // A text may hold any tag. It ends at the first closing tag that has another tag after it.
+    let ends: Vec<&str> = ends.iter().map(String::as_str).collect();
+    let text_value = |lark: &mut Lark, text: &str| lark.terminal(&without(&format!("({text}) {end}"), &ends));
+    let parameter = |(name, value): &(&String, &Value)| {
+        let value = match plain_text(value, &schema.json, tags) {
+            Some(text) => text_value(lark, &text),
+            None => format!("{} {end}", literals::json_part(lark, schema, value)),
+        };
+        let grammar = format!("{} {start} {value}", literal(&format!("{open}{name}{close}")));
+        Member { grammar, required: required(&schema.json).any(|required| required == *name) }
+    };
+    let members: Vec<_> = properties.iter().filter(|(_, value)| **value != false).map(parameter).collect();
+    let extra = takes_others.then(|| {
+        let key = format!("{} {} {}", literal(open), literals::other_key(&schema.json), literal(&close));
+        format!("{} {start} {}", lark.terminal(&key), text_value(lark, ANYTHING))
+    });
+    let optional = if members.iter().any(|member| member.required) { "" } else { "?" };
+    Some(
+        lark.members(&members, extra.as_deref(), "")
+            .map(|some| format!("({some}){optional}"))
+            .unwrap_or_default(),
+    )
 }

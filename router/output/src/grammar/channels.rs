@@ -5,8 +5,8 @@ use tengen_prompt::formats::harmony::{
     ANALYSIS, CALL, CHANNEL, COMMENTARY, CONSTRAIN, END, FINAL, MESSAGE, NAMESPACE, RECIPIENT, RETURN, START,
 };
 
-use super::Schema;
 use super::lark::{ANYTHING, Lark, literal};
+use super::{Schema, literals};
 use crate::thinking::Thinking;
 
 /// A model whose tokenizer lacks the markers never learned to end a thought, and would not reach its call or format.
@@ -68,7 +68,7 @@ fn call(lark: &mut Lark, name: &str, schema: &Schema) -> String {
     let [first, second] =
         [[&recipient, &channel], [&channel, &recipient]].map(|[a, b]| literal(&format!("{a}{b}")));
     let header = typed_header(lark, &format!("{first} | {second}"));
-    format!("{header} {}", lark.json(schema.json.clone()))
+    format!("{header} {}", literals::json(lark, schema))
 }
 
 /// A header that begins with `start`, and may say that its content is JSON.

@@ -3,7 +3,7 @@
 use serde_json::{Map, Number, Value};
 use tengen_prompt::excerpt;
 
-use super::Kinds;
+use super::{Kinds, patterns};
 
 /// Keywords that constrain a value in a way that a grammar cannot.
 const UNSUPPORTED: [&str; 12] = [
@@ -35,11 +35,22 @@ const MAX_EXACT: u64 = 1 << 53;
 /// The compiler takes bounds that fit 64 bits. Wider ones, which schemas often have, are clamped.
 const MAX_BOUND: f64 = 9.2e18;
 
-/// Gives the keyword's value as the grammar compiler should see it, nothing if the keyword
-/// constrains nothing, or the reason to refuse it. `kinds` are those of the schema that it is in.
-pub(super) fn check(keyword: &str, value: &Value, kinds: Kinds) -> Result<Option<Value>, String> {
+pub(super) enum Checked {
+    /// The value as the grammar compiler should see it.
+    Enforced(Value),
+    /// It constrains nothing.
+    Idle,
+    /// It constrains nothing that a validator must check, though its author may have hoped so.
+    Annotation,
+    /// With the reason.
+    Unenforceable(String),
+}
+
+/// An error says why the keyword is malformed. `kinds` are those of the schema that it is in.
+pub(super) fn check(keyword: &str, value: &Value, kinds: Kinds) -> Result<Checked, String> {
+    use Checked::*;
     let expect = |valid: bool, what: &str| match valid {
-        true => Ok(Some(value.clone())),
+        true => Ok(Enforced(value.clone())),
         false => Err(format!("must be {what}, not {}", excerpt(&value.to_string(), 60))),
     };
     match keyword {
@@ -48,17 +59,28 @@ pub(super) fn check(keyword: &str, value: &Value, kinds: Kinds) -> Result<Option
             let valid = !types.is_empty() && types.iter().all(|name| Kinds::named(name).is_some());
             expect(valid, "object, array, string, number, integer, boolean, null or a list of these")
         }
-        "const" | "enum" if !is_exact(value) => Err(format!("holds a whole number beyond ±{MAX_EXACT}")),
+        "const" | "enum" if !is_exact(value) => {
+            Ok(Unenforceable(format!("holds a whole number beyond ±{MAX_EXACT}")))
+        }
         "const" | "required" if is_wide(value) => Err(too_wide()),
         "enum" if list(value).iter().any(is_wide) => Err(too_wide()),
-        "const" => Ok(Some(value.clone())),
+        "const" => Ok(Enforced(value.clone())),
         "enum" => expect(!list(value).is_empty(), "a list of one or more values"),
-        "required" => expect(value.is_array() && children(value).all(Value::is_string), "a list of names"),
-        "pattern" => expect(value.as_str().is_some_and(|p| !ends_in_escape(p)), "a regular expression"),
-        "minimum" | "exclusiveMinimum" if value.as_f64().is_some_and(|bound| bound < -MAX_BOUND) => {
-            Ok(Some((-MAX_BOUND).into()))
+        "required" if value.is_boolean() => {
+            Ok(Unenforceable("must be a list of names, beside `properties`".into()))
         }
-        "maximum" | "exclusiveMaximum" if value.as_f64() > Some(MAX_BOUND) => Ok(Some(MAX_BOUND.into())),
+        "required" => expect(value.is_array() && children(value).all(Value::is_string), "a list of names"),
+        "pattern" => {
+            match value.as_str().filter(|pattern| !patterns::ends_in_escape(pattern)).map(patterns::fault) {
+                Some(Some((reason, true))) => Err(format!("cannot be enforced: {reason}")),
+                Some(Some((reason, false))) => Ok(Unenforceable(format!("cannot be enforced: {reason}"))),
+                parsed => expect(parsed.is_some(), "a regular expression"),
+            }
+        }
+        "minimum" | "exclusiveMinimum" if value.as_f64().is_some_and(|bound| bound < -MAX_BOUND) => {
+            Ok(Enforced((-MAX_BOUND).into()))
+        }
+        "maximum" | "exclusiveMaximum" if value.as_f64() > Some(MAX_BOUND) => Ok(Enforced(MAX_BOUND.into())),
         "minimum" | "maximum" => expect(value.is_number(), "a number"),
         "exclusiveMinimum" | "exclusiveMaximum" => {
             expect(value.is_number() || value.is_boolean(), "a number")
@@ -70,44 +92,42 @@ pub(super) fn check(keyword: &str, value: &Value, kinds: Kinds) -> Result<Option
                 Some(count) if count > MAX_COUNT && keyword.starts_with("min") => {
                     expect(false, &format!("at most {MAX_COUNT}"))
                 }
-                Some(count) => Ok(Some(count.min(MAX_COUNT).into())),
+                Some(count) => Ok(Enforced(count.min(MAX_COUNT).into())),
                 None => expect(false, "a whole number, 0 or more"),
             }
         }
-        "format" if !kinds.overlaps(Kinds::STRING) => Ok(None),
-        "format" => format(value.as_str().unwrap_or_default()),
-        _ if UNSUPPORTED.contains(&keyword) && !is_vacuous(keyword, value) => {
-            Err("cannot be enforced while generating; remove it, and check it in the reply".into())
-        }
-        _ => Ok(None),
+        "format" if !kinds.overlaps(Kinds::STRING) => Ok(Idle),
+        "format" if value == "url" => Ok(Enforced("uri".into())),
+        "format" if FORMATS.iter().any(|known| value == known) => Ok(Enforced(value.clone())),
+        "format" => Ok(Annotation),
+        _ if UNSUPPORTED.contains(&keyword) && !is_vacuous(keyword, value) => Ok(Unenforceable(
+            "cannot be enforced while generating; remove it, and check it in the reply".into(),
+        )),
+        _ => Ok(Idle),
     }
 }
 
-/// Whether a regular expression ends in a lone backslash, which the compiler would overlook.
-pub(super) fn ends_in_escape(pattern: &str) -> bool {
-    pattern.bytes().rev().take_while(|byte| *byte == b'\\').count() % 2 == 1
+/// Whether every value fits a schema, as far as one look can tell.
+pub(super) fn allows_anything(schema: &Value) -> bool {
+    *schema == true || schema.as_object().is_some_and(Map::is_empty)
 }
 
-fn format(name: &str) -> Result<Option<Value>, String> {
-    // A format with no grammar is narrowed to a subset that has one, so the reply stays valid.
-    let known = match name {
-        "url" | "iri" | "uri-reference" | "iri-reference" => "uri",
-        "idn-email" => "email",
-        "idn-hostname" => "hostname",
-        "password" | "binary" | "path" | "file-path" | "directory-path" => return Ok(None),
-        _ if FORMATS.contains(&name) => name,
-        _ => return Err(format!("is {:?}; these are enforced: {}", excerpt(name, 60), FORMATS.join(", "))),
-    };
-    Ok(Some(known.into()))
+/// The keys that a schema of `propertyNames` lists. pydantic lists numbers for keys that are their digits.
+pub(super) fn listed_names(schema: &Value) -> Option<Vec<String>> {
+    let values = schema.get("const").map_or(list(&schema["enum"]), std::slice::from_ref);
+    let only_lists =
+        ["pattern", "minLength", "maxLength"].iter().all(|keyword| schema.get(keyword).is_none());
+    let name = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+    (only_lists && (1..=MAX_MEMBERS).contains(&values.len())).then(|| values.iter().map(name).collect())
 }
 
 /// Whether an unsupported keyword is set so that every value passes it.
 fn is_vacuous(keyword: &str, value: &Value) -> bool {
-    let anything = *value == true || value.as_object().is_some_and(|keywords| keywords.is_empty());
+    let anything = allows_anything(value);
     match keyword {
-        "uniqueItems" => *value == false,
+        "uniqueItems" | "not" => *value == false,
         "propertyNames" => anything || *value == serde_json::json!({"type": "string"}),
-        "not" | "if" | "contains" => false,
+        "if" | "contains" => false,
         _ => anything,
     }
 }

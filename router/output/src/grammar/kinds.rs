@@ -15,6 +15,7 @@ impl Kinds {
     pub const STRING: Self = Self(8);
     pub const ARRAY: Self = Self(16);
     pub const OBJECT: Self = Self(32);
+    pub const CONTAINERS: Self = Self(Self::ARRAY.0 | Self::OBJECT.0);
     pub const ANY: Self = Self(63);
 
     /// Errs towards too many kinds, and takes any schema, valid or not.

@@ -1,21 +1,23 @@
-//! The grammar of arguments in Python's notation or in Gemma's. A part of a schema that the notation cannot
-//! express is written as JSON, which is read too.
+//! The grammar of values in Python's notation, in Gemma's, or in JSON with optional properties in any order. A part
+//! of a schema that this cannot express is left to the compiler's own JSON, which is read too.
 
 use std::collections::HashMap;
 
 use serde_json::{Map, Value};
 use tengen_prompt::formats::{GEMMA_QUOTE, Notation};
 
-use super::Schema;
 use super::analysis::required;
-use super::keywords::list;
-use super::lark::{Lark, literal};
-use super::schema::MAX_COPIED_BYTES;
+use super::keywords::{children, list};
+use super::lark::{Lark, MAX_UNORDERED, Member, WHITESPACE, literal};
+use super::schema::{MAX_COPIED_BYTES, subschemas};
 use super::strings::{bare_string, length};
+use super::{Kinds, Schema};
 
-/// An object with more properties is written as JSON.
-const MAX_PROPERTIES: usize = 256;
-const COMMA: &str = "/, ?/";
+/// Past these sizes of a schema and of the grammar, JSON is all the compiler's own, which compiles quicker.
+const MAX_SUBSCHEMAS: usize = 1_000;
+const MAX_RULES: usize = 8_000;
+/// A key in JSON that the schema does not name. With `\u`, it could spell one that the schema does.
+const JSON_KEY: &str = r#"/"([^"\\\x00-\x1F]|\\["\\bfnrt])*"/"#;
 /// The characters that a key without quotes cannot have.
 pub(crate) const NOT_IN_KEYS: &str = "\n,:=(){}[]<>\"'";
 /// A character of a key that the schema does not name.
@@ -28,27 +30,48 @@ const OTHER: [&str; 7] =
 
 /// The arguments with their brackets, or `None` if only JSON can express them.
 pub(super) fn arguments(lark: &mut Lark, notation: Notation, schema: &Schema) -> Option<String> {
-    let mut writer = Writer {
-        lark,
-        schema,
-        python: notation == Notation::Python,
-        rules: HashMap::new(),
-        pending: Vec::new(),
-        copied: 0,
-    };
     let root = keywords(&schema.json).filter(is_plain)?;
-    let arguments = writer.object(&root, true)?;
-    while let Some((rule, part)) = writer.pending.pop() {
-        let body = writer.native(&part).unwrap_or_else(|| writer.json(&part));
-        writer.lark.fill(&rule, &body);
+    Writer::new(lark, notation, schema).write(|writer| writer.object(&root, true))
+}
+
+pub(super) fn json(lark: &mut Lark, schema: &Schema) -> String {
+    json_part(lark, schema, &schema.json)
+}
+
+/// The compiler's own JSON has properties in the order listed, so a model that writes an optional one late could
+/// never write those before it.
+pub(super) fn json_part(lark: &mut Lark, schema: &Schema, part: &Value) -> String {
+    let whole = schema.part(part);
+    let mut all: Vec<&Value> = children(&whole["$defs"]).chain([&whole]).collect();
+    let mut visited = 0;
+    while let Some(next) = all.get(visited).filter(|_| all.len() <= MAX_SUBSCHEMAS) {
+        all.extend(subschemas(next).into_iter().map(|(_, inner)| inner));
+        visited += 1;
     }
-    (writer.copied <= MAX_COPIED_BYTES).then_some(arguments)
+    let has_choice = |object: &&Value| {
+        let listed = children(&object["properties"]).count();
+        listed > required(object).count() && (listed > 1 || object["additionalProperties"] != false)
+    };
+    let is_needed = visited == all.len() && lark.size() < MAX_RULES && all.iter().any(has_choice);
+    let own =
+        is_needed.then(|| Writer::new(lark, Notation::Json, schema).write(|writer| Some(writer.value(part))));
+    own.flatten().unwrap_or_else(|| lark.json(whole))
+}
+
+/// A terminal for a key without quotes that is none of the schema's `properties`.
+pub(super) fn other_key(schema: &Value) -> String {
+    let names = schema["properties"].as_object().into_iter().flat_map(Map::keys);
+    let taken: String = names.map(|name| format!(" & ~{}", literal(name))).collect();
+    format!("(/{IN_KEY}( ?{IN_KEY}){{0,63}}/{taken})")
 }
 
 struct Writer<'a> {
     lark: &'a mut Lark,
     schema: &'a Schema,
-    python: bool,
+    notation: Notation,
+    /// What may stand between two tokens, and between two members.
+    space: String,
+    comma: String,
     /// The rule of each subschema, by its text. This shares equal ones, and ends recursion.
     rules: HashMap<String, String>,
     /// Rules that have a name and no body yet.
@@ -57,7 +80,24 @@ struct Writer<'a> {
     copied: usize,
 }
 
-impl Writer<'_> {
+impl<'a> Writer<'a> {
+    fn new(lark: &'a mut Lark, notation: Notation, schema: &'a Schema) -> Self {
+        // JSON is cut into the compiler's own lexemes, since the two may be alternatives.
+        let space = if notation == Notation::Json { format!("/{WHITESPACE}/?") } else { String::new() };
+        let comma =
+            if notation == Notation::Json { format!(r#"{space} "," {space}"#) } else { "/, ?/".into() };
+        Self { lark, schema, notation, space, comma, rules: HashMap::new(), pending: Vec::new(), copied: 0 }
+    }
+
+    fn write(mut self, start: impl FnOnce(&mut Self) -> Option<String>) -> Option<String> {
+        let start = start(&mut self);
+        while let Some((rule, part)) = self.pending.pop() {
+            let body = self.native(&part).unwrap_or_else(|| self.json(&part));
+            self.lark.fill(&rule, &body);
+        }
+        start.filter(|_| self.copied <= MAX_COPIED_BYTES)
+    }
+
     fn value(&mut self, schema: &Value) -> String {
         let rule = self.rules.entry(schema.to_string()).or_insert_with(|| {
             let rule = self.lark.reserve();
@@ -79,6 +119,12 @@ impl Writer<'_> {
 
     fn native(&mut self, schema: &Value) -> Option<String> {
         let own = keywords(schema)?;
+        let is_leaf = || !Kinds::of(schema, &self.schema.json).overlaps(Kinds::CONTAINERS);
+        if self.notation == Notation::Json
+            && (is_leaf() || (subschemas(&own).is_empty() && own["$ref"].is_null()))
+        {
+            return None;
+        }
         let alone = |keyword: &str| {
             own.as_object()?.get(keyword).filter(|_| own.as_object().map(Map::len) == Some(1))
         };
@@ -103,6 +149,8 @@ impl Writer<'_> {
                 })
             };
             types.into_iter().map(typed).collect()
+        } else if self.notation == Notation::Json {
+            return None;
         } else {
             constants(&own)?.iter().map(|value| self.constant(value)).collect()
         };
@@ -115,11 +163,12 @@ impl Writer<'_> {
             self.lark.json(kept.chain([("type", name.into())]).collect())
         };
         match name {
-            "null" => Some(self.constant(&Value::Null)),
-            "boolean" => Some([true, false].map(|flag| self.constant(&flag.into())).join(" | ")),
             "array" => self.array(schema),
             "object" => self.object(schema, false),
-            "string" if self.python => {
+            _ if self.notation == Notation::Json => Some(as_json(&[&STRING[..], &NUMERIC].concat())),
+            "null" => Some(self.constant(&Value::Null)),
+            "boolean" => Some([true, false].map(|flag| self.constant(&flag.into())).join(" | ")),
+            "string" if self.notation == Notation::Python => {
                 let json = as_json(&STRING);
                 // Without a backslash, what stands between the quotes is the string.
                 let inside = match length(schema) {
@@ -138,10 +187,11 @@ impl Writer<'_> {
     }
 
     fn constant(&self, value: &Value) -> String {
+        let python = self.notation == Notation::Python;
         match value {
             Value::Null => r#"("null" | "None")"#.into(),
-            Value::Bool(true) if self.python => r#"("True" | "true")"#.into(),
-            Value::Bool(false) if self.python => r#"("False" | "false")"#.into(),
+            Value::Bool(true) if python => r#"("True" | "true")"#.into(),
+            Value::Bool(false) if python => r#"("False" | "false")"#.into(),
             Value::String(text) => self.quoted(text, ""),
             other => literal(&other.to_string()),
         }
@@ -150,9 +200,9 @@ impl Writer<'_> {
     /// The ways to write a string, with `after` in the same lexeme.
     fn quoted(&self, text: &str, after: &str) -> String {
         let json = literal(&format!("{}{after}", Value::from(text)));
-        if self.python && !text.contains(['\'', '\\', '\n']) {
+        if self.notation == Notation::Python && !text.contains(['\'', '\\', '\n']) {
             format!("({} | {json})", literal(&format!("'{text}'{after}")))
-        } else if !self.python && !text.contains(GEMMA_QUOTE) {
+        } else if self.notation == Notation::Gemma && !text.contains(GEMMA_QUOTE) {
             literal(&format!("{GEMMA_QUOTE}{text}{GEMMA_QUOTE}{after}"))
         } else {
             json
@@ -170,10 +220,10 @@ impl Writer<'_> {
             Some(1) => String::new(),
             _ => {
                 let most = most.map(|most| (most - 1).to_string()).unwrap_or_default();
-                format!("({COMMA} {item}){{{},{most}}}", least.saturating_sub(1))
+                format!("({} {item}){{{},{most}}}", self.comma, least.saturating_sub(1))
             }
         };
-        Some(format!(r#""[" ({item} {more}){} "]""#, if least == 0 { "?" } else { "" }))
+        Some(format!(r#""[" ({0} {item} {more}){1} {0} "]""#, self.space, if least == 0 { "?" } else { "" }))
     }
 
     /// `outermost` is for the arguments themselves, which Python writes as `(name=value)`.
@@ -181,65 +231,64 @@ impl Writer<'_> {
         let properties = schema["properties"].as_object().into_iter().flatten();
         let listed: Vec<(&String, &Value)> = properties.filter(|(_, value)| **value != false).collect();
         let others = schema.get("additionalProperties").unwrap_or(&Value::Bool(true));
-        let as_call = self.python && outermost;
+        let as_call = self.notation == Notation::Python && outermost;
         let is_bare = |name: &str| {
             (1..256).contains(&name.len())
                 && name.trim() == name
                 && !name.contains(|c| NOT_IN_KEYS.contains(c))
         };
-        let expressible = listed.len() <= MAX_PROPERTIES
+        let expressible = listed.len() <= MAX_UNORDERED
             && required(schema).all(|name| listed.iter().any(|(listed, _)| *listed == name))
             && (!as_call || listed.iter().all(|(name, _)| is_bare(name)))
-            && (*others == false || outermost || !self.python);
+            && (*others == false || outermost || self.notation != Notation::Python);
         if !expressible {
             return None;
         }
 
         let colon = if as_call { "=" } else { ":" };
+        let json_key = |key: &str, space: &str| format!(r#"{key} {space} ":" {space}"#);
         let mut members = Vec::new();
         for (name, value) in listed {
-            let key = match as_call || (!self.python && is_bare(name)) {
-                true => literal(&format!("{name}{colon}")),
-                false => format!(r#"{} " "?"#, self.quoted(name, colon)),
+            let key = match self.notation {
+                Notation::Json => json_key(&self.quoted(name, ""), &self.space),
+                _ if as_call || (self.notation == Notation::Gemma && is_bare(name)) => {
+                    literal(&format!("{name}{colon}"))
+                }
+                _ => format!(r#"{} " "?"#, self.quoted(name, colon)),
             };
-            let member = format!("{key} {}", self.value(value));
-            members.push((name.to_lowercase(), member, required(schema).any(|required| required == name)));
+            let grammar = format!("{key} {}", self.value(value));
+            let required = required(schema).any(|required| required == name);
+            members.push((name.to_lowercase(), Member { grammar, required }));
         }
         let extra = (*others != false).then(|| {
-            let names = schema["properties"].as_object().into_iter().flat_map(Map::keys);
-            let taken: String = names.map(|name| format!(" & ~{}", literal(name))).collect();
-            let key =
-                self.lark.terminal(&format!("(/{IN_KEY}( ?{IN_KEY}){{0,63}}/{taken}) {}", literal(colon)));
+            let key = if self.notation == Notation::Json {
+                let names = schema["properties"].as_object().into_iter().flat_map(Map::keys);
+                let taken: String = names.map(|name| format!(" & ~{}", self.quoted(name, ""))).collect();
+                json_key(&self.lark.terminal(&format!("{JSON_KEY}{taken}")), &self.space)
+            } else {
+                self.lark.terminal(&format!("{} {}", other_key(schema), literal(colon)))
+            };
             format!("{key} {}", self.value(others))
         });
-        let mut orders = vec![self.sequence(&members, extra.as_deref())];
+        let mut orders = vec![members.clone()];
         // Gemma's template sorts properties, in tools and in calls, so the model knows that order best.
-        if !self.python && !members.is_sorted_by_key(|(name, ..)| name) {
-            members.sort();
-            orders.push(self.sequence(&members, extra.as_deref()));
+        if self.notation == Notation::Gemma && !members.is_sorted_by_key(|(name, _)| name) {
+            members.sort_by(|a, b| a.0.cmp(&b.0));
+            orders.push(members);
         }
+        let sequence = |order: Vec<(String, Member)>| {
+            let members: Vec<_> = order.into_iter().map(|(_, member)| member).collect();
+            self.lark.members(&members, extra.as_deref(), &self.comma)
+        };
+        let orders: Vec<String> = orders.into_iter().filter_map(sequence).collect();
         let [open, close] = if as_call { ["(", ")"] } else { ["{", "}"] }.map(literal);
-        let optional = if members.iter().any(|(.., required)| *required) { "" } else { "?" };
-        let orders: Vec<String> = orders.into_iter().flatten().collect();
-        let inside =
-            if orders.is_empty() { String::new() } else { format!("({}){optional}", orders.join(" | ")) };
-        Some(format!("{open} {inside} {close}"))
-    }
-
-    /// One member or more, in this order and with commas between them, and then any number of `extra`.
-    fn sequence(&mut self, members: &[(String, String, bool)], extra: Option<&str>) -> Option<String> {
-        // The grammar of all members so far, given that at least one was written.
-        let (mut some, mut may_be_first) = (None::<String>, true);
-        for (_, member, required) in members {
-            let after =
-                some.map(|some| format!("{some} ({COMMA} {member}){}", if *required { "" } else { "?" }));
-            let options: Vec<_> = after.into_iter().chain(may_be_first.then(|| member.clone())).collect();
-            some = Some(self.lark.rule(&options.join(" | ")));
-            may_be_first &= !required;
-        }
-        let Some(extra) = extra else { return some };
-        let first: Vec<_> = some.into_iter().chain(may_be_first.then(|| extra.to_owned())).collect();
-        Some(format!("({}) ({COMMA} {extra})*", first.join(" | ")))
+        let (space, optional) = (&self.space, if required(schema).next().is_some() { "" } else { "?" });
+        let inside = if orders.is_empty() {
+            String::new()
+        } else {
+            format!("({space} ({})){optional}", orders.join(" | "))
+        };
+        Some(format!("{open} {inside} {space} {close}"))
     }
 }
 

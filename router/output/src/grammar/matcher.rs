@@ -83,7 +83,7 @@ impl Matcher {
         let mask;
         (mask, self.lexer_bytes) = self.step(|parser| {
             let mask = match parser.stop_reason() {
-                StopReason::NotStopped => parser.compute_mask().map_err(one_line)?,
+                StopReason::NotStopped => parser.compute_mask().map_err(|_| failure(parser))?,
                 _ => parser.token_env.tok_trie().eos_token_set(),
             };
             Ok((mask, parser.parser.lexer_stats().num_bytes))
@@ -99,13 +99,9 @@ impl Matcher {
                 return Ok(0);
             }
             let before = parser.parser.stats().all_items;
-            // A lexer that has run out of fuel blames the token.
-            let consumed = parser.consume_token(token).map_err(one_line);
-            consumed.map_err(|error| {
-                parser.parser.get_error().map_or(error, |cause| one_line(cause.message()))
-            })?;
+            parser.consume_token(token).map_err(|_| failure(parser))?;
             let items = parser.parser.stats().all_items - before;
-            parser.check_stop().map_err(one_line)?;
+            parser.check_stop().map_err(|_| failure(parser))?;
             Ok(TOKEN_BYTES + items * ITEM_BYTES)
         })?;
         Ok(())
@@ -129,8 +125,22 @@ impl Matcher {
     fn step<T>(&mut self, step: impl FnOnce(&mut TokenParser) -> Result<T, String>) -> Result<T, String> {
         let parser = self.parser.as_mut().map_err(|error| error.clone())?;
         let outcome = panic_utils::catch_unwind(AssertUnwindSafe(|| Ok(step(parser))));
-        outcome.map_err(one_line).flatten().inspect_err(|error| self.parser = Err(error.clone()))
+        outcome
+            .map_err(|_| "the grammar failed".to_owned())
+            .flatten()
+            .inspect_err(|error| self.parser = Err(error.clone()))
     }
+}
+
+/// Why a parser cannot go on. Its own errors speak of its insides.
+fn failure(parser: &TokenParser) -> String {
+    match parser.stop_reason() {
+        StopReason::NoExtension | StopReason::NoExtensionBias => {
+            "no token can continue the answer within its format"
+        }
+        _ => "the format is too costly to follow here; use simpler patterns and bounds",
+    }
+    .into()
 }
 
 /// llguidance's error on one line, without the generated grammar that it quotes.

@@ -12,11 +12,14 @@ mod kinds;
 mod lark;
 mod literals;
 mod matcher;
+mod patterns;
 mod references;
+mod rewriter;
 mod schema;
 mod strings;
 mod trial;
 
+pub(crate) use analysis::combined_with;
 pub(crate) use builder::Builder;
 pub use builder::{Attempt, Effort};
 use cost::{MAX_COST, cost};
@@ -25,8 +28,9 @@ use lark::{ANYTHING, Lark, any_of, literal};
 pub(crate) use literals::NOT_IN_KEYS;
 use llguidance::api::TopLevelGrammar;
 pub use matcher::Matcher;
+pub(crate) use rewriter::Leniency;
 pub(crate) use schema::Schema;
-use serde_json::{Value, json};
+use serde_json::Value;
 pub(crate) use strings::plain_text;
 use tengen_prompt::CallPlan;
 use tengen_prompt::formats::{CallBody, ReasoningFormat};
@@ -46,8 +50,32 @@ pub enum Format {
     Regex(String),
 }
 
+/// Why a grammar did not compile.
+#[derive(Clone)]
+pub(crate) struct Refusal {
+    pub error: Error,
+    /// If there are any, it may compile without these keywords.
+    pub dispensable: Vec<Dispensable>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Dispensable {
+    /// Which of the grammar's schemas has it. `None` is the answer's.
+    pub function: Option<usize>,
+    pub pointer: String,
+    pub keyword: &'static str,
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self { error, dispensable: Vec::new() }
+    }
+}
+
 pub(crate) struct Grammar<'a> {
     pub format: Option<&'a Format>,
+    /// The schema of `format`, unless that is a regex.
+    pub answer: Option<&'a Schema>,
     pub calls: Option<&'a CallPlan>,
     /// The schemas of the functions in `calls`, in order.
     pub arguments: &'a [Schema],
@@ -61,22 +89,15 @@ pub(crate) struct Grammar<'a> {
 }
 
 impl Grammar<'_> {
-    /// The compiler's input, and the answer's schema if it has one.
-    fn write(&self) -> Result<(TopLevelGrammar, Option<Schema>)> {
-        let answer = match self.format {
-            Some(Format::JsonObject) => Some(Schema::new(&json!({"type": "object"}))),
-            Some(Format::Schema(schema)) => Some(Schema::new(schema)),
-            _ => None,
-        };
-        let answer = answer.transpose().map_err(Error::Format)?;
-
-        self.check_cost(answer.as_ref())?;
+    /// The compiler's input.
+    fn write(&self) -> Result<TopLevelGrammar> {
+        self.check_cost()?;
 
         let mut lark = Lark::default();
-        let formatted = match (self.format, &answer) {
+        let formatted = match (self.format, self.answer) {
             _ if self.calls.is_some_and(|calls| calls.required) => None,
             (Some(Format::Regex(pattern)), _) => Some(self.regex(pattern, &mut lark)?),
-            (_, Some(schema)) => Some(format!("{} {}", self.space(), lark.json(schema.json.clone()))),
+            (_, Some(schema)) => Some(format!("{} {}", self.space(), literals::json(&mut lark, schema))),
             _ => None,
         };
         let start = if self.reasoning.channels {
@@ -87,17 +108,17 @@ impl Grammar<'_> {
             let options: Vec<String> = calls.into_iter().chain(formatted).collect();
             format!("{} ({})", self.reasoning_block(&mut lark), options.join(" | "))
         };
-        Ok((lark.finish(&start), answer))
+        Ok(lark.finish(&start))
     }
 
-    fn check_cost(&self, answer: Option<&Schema>) -> Result<()> {
+    fn check_cost(&self) -> Result<()> {
         let reason = || {
             format!(
                 "expands to more than {MAX_COST} nodes; use fewer `properties`, `patternProperties` and `enum` \
                  values, and combine less with `allOf`, or with keywords beside `$ref` and `anyOf`"
             )
         };
-        if answer.is_some_and(|schema| !(..=MAX_COST).contains(&cost(schema))) {
+        if self.answer.is_some_and(|schema| !(..=MAX_COST).contains(&cost(schema))) {
             Err(Error::Format(format!("the schema {}", reason())))
         } else if !(..=MAX_COST).contains(&self.arguments.iter().map(cost).sum()) {
             Err(Error::tools("tools", format!("the list of schemas {}", reason())))
@@ -126,7 +147,7 @@ impl Grammar<'_> {
     fn regex(&self, pattern: &str, lark: &mut Lark) -> Result<String> {
         if pattern.is_empty() || pattern.len() > MAX_REGEX_BYTES {
             return Err(Error::Format(format!("the regex must be 1 to {MAX_REGEX_BYTES} bytes long")));
-        } else if keywords::ends_in_escape(pattern) {
+        } else if patterns::ends_in_escape(pattern) {
             return Err(Error::Format("the regex ends in a lone backslash".into()));
         }
         let regex = lark.terminal(&format!("/{}/", llguidance::regex_to_lark(pattern, "d")));
@@ -154,27 +175,40 @@ impl Grammar<'_> {
         format!("{text} | {} {body} {at_once}", lark.through_any(&text, openers))
     }
 
+    /// Each schema, with the number of its function. `None` is the answer's.
+    fn schemas(&self) -> impl Iterator<Item = (Option<usize>, &Schema)> {
+        self.answer.map(|schema| (None, schema)).into_iter().chain((0..).map(Some).zip(self.arguments))
+    }
+
     /// Turns the compiler's `reason` into an error that says where the request is at fault.
     fn diagnose(
         &self,
-        answer: Option<&Schema>,
         reason: &str,
         compile: impl Fn(TopLevelGrammar) -> Result<(), String>,
         in_time: impl Fn() -> bool,
-    ) -> Error {
+    ) -> Refusal {
         let compile_alone = |schema| {
             let mut lark = Lark::default();
             let start = lark.json(schema);
             compile(lark.finish(&start))
         };
-        let diagnose = |schema| diagnose::diagnose(schema, compile_alone, &in_time);
-        if let Some(fault) = answer.and_then(diagnose) {
-            return Error::Format(fault);
+        let mut refusal = Refusal::from(self.refusal(reason));
+        for (function, schema) in self.schemas().take_while(|_| in_time()) {
+            let mut schema = schema.clone();
+            while let Some(fault) = diagnose::diagnose(&schema, compile_alone, &in_time) {
+                let Some(keyword) = fault.dispensable else {
+                    return match function.zip(self.calls) {
+                        Some((index, calls)) => {
+                            Error::parameters(&calls.functions[index], fault.message).into()
+                        }
+                        None => Error::Format(fault.message).into(),
+                    };
+                };
+                schema.leave_out(&fault.pointer, keyword);
+                refusal.dispensable.push(Dispensable { function, pointer: fault.pointer, keyword });
+            }
         }
-        let functions = self.calls.iter().flat_map(|calls| &calls.functions).zip(self.arguments);
-        let mut functions = functions.take_while(|_| in_time());
-        let fault = functions.find_map(|(tool, schema)| Some(Error::parameters(tool, diagnose(schema)?)));
-        fault.unwrap_or_else(|| self.refusal(reason))
+        refusal
     }
 
     fn refusal(&self, reason: &str) -> Error {

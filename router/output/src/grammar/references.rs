@@ -5,6 +5,14 @@ use serde_json::Value;
 /// References can make a small schema a huge tree, so each analysis visits this many nodes at most.
 pub(super) const MAX_VISITS: usize = 256;
 
+/// How each reference in a rewritten schema starts.
+pub(super) const DEFINITIONS: &str = "#/$defs/";
+
+/// The part of a JSON pointer that leads to one entry of a keyword.
+pub(super) fn pointer_step(keyword: &str, name: &str) -> String {
+    format!("{keyword}/{}", name.replace('~', "~0").replace('/', "~1"))
+}
+
 /// Takes JSON pointers, and the `$anchor` or `$id` of a definition.
 pub(super) fn resolve<'a>(reference: &str, root: &'a Value) -> Option<&'a Value> {
     let (address, fragment) = reference.split_once('#').unwrap_or((reference, ""));

@@ -1,14 +1,15 @@
 //! The grammar of strings that a call writes without JSON's quotes and escapes.
 
 use serde_json::Value;
+use tengen_prompt::formats::Tags;
 
 use super::Kinds;
 use super::lark::{ANYTHING, any_of};
 use super::references::resolve;
 
-/// A terminal for the values of a rewritten schema as they stand between tags, up to one of `ends`.
+/// A terminal for the values of a rewritten schema as they stand between tags.
 /// `None` if the schema allows more than strings and null, or asks what only JSON's grammar can enforce.
-pub(crate) fn plain_text(schema: &Value, root: &Value, ends: &[&str]) -> Option<String> {
+pub(crate) fn plain_text(schema: &Value, root: &Value, tags: &Tags) -> Option<String> {
     let nullable = match Kinds::of(schema, root) {
         Kinds::STRING => false,
         kinds if kinds == Kinds::STRING.or(Kinds::NULL) => true,
@@ -22,16 +23,24 @@ pub(crate) fn plain_text(schema: &Value, root: &Value, ends: &[&str]) -> Option<
         let texts: Vec<&str> =
             values.iter().filter_map(Value::as_str).chain(nullable.then_some("null")).collect();
         let plain = has_only(&["type", if listed.is_some() { "const" } else { "enum" }])
-            && texts.iter().all(|text| !text.is_empty() && !ends.iter().any(|end| text.contains(end)));
+            && texts.iter().all(|text| !text.is_empty() && !text.contains(tags.value[1]));
         return plain.then(|| any_of(&texts));
     }
-    let text =
-        bare_string(schema, ends).filter(|_| has_only(&["type", "minLength", "maxLength", "pattern"]))?;
+    let text = strings(schema).filter(|_| has_only(&["type", "minLength", "maxLength", "pattern"]))?;
     Some(if nullable { format!(r#"({text}) | "null""#) } else { text })
 }
 
 /// A terminal for the strings that fit a schema's length or its pattern, and contain none of `ends`.
 pub(super) fn bare_string(schema: &Value, ends: &[&str]) -> Option<String> {
+    Some(without(&strings(schema)?, ends))
+}
+
+/// The texts of `terminal` that contain none of `parts`.
+pub(super) fn without(terminal: &str, parts: &[&str]) -> String {
+    format!("({terminal}) & ~({ANYTHING} {} {ANYTHING})", any_of(parts))
+}
+
+fn strings(schema: &Value) -> Option<String> {
     let text = match (length(schema), schema["pattern"].as_str()) {
         (Some(length), _) => format!("(?s:.{length})"),
         // A pattern may match anywhere, and a terminal matches the whole.
@@ -42,7 +51,7 @@ pub(super) fn bare_string(schema: &Value, ends: &[&str]) -> Option<String> {
         }
         _ => return None,
     };
-    Some(format!("/{text}/ & ~({ANYTHING} {} {ANYTHING})", any_of(ends)))
+    Some(format!("/{text}/"))
 }
 
 /// A repetition such as `{1,8}`, unless the schema asks more of a string than its length.

@@ -9,5 +9,6 @@ mod tags;
 pub use calls::{ARGS, CALL_FORMATS, CALL_ID, CallBody, CallFormat, GEMMA_QUOTE, Notation};
 pub(crate) use calls::{GENERIC, HERMES};
 pub use reasoning::{REASONING_FORMATS, ReasoningFormat};
-pub(crate) use tags::TOOL_CALL;
-pub use tags::{FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END, TOOL_CALL_END, Tags, VALUE_ENDS};
+pub use tags::{
+    FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END, TOOL_CALL, TOOL_CALL_END, Tags, VALUE_ENDS,
+};

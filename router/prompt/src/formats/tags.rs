@@ -1,6 +1,6 @@
 //! The tags of calls that give each argument tags of its own.
 
-pub(crate) const TOOL_CALL: &str = "<tool_call>";
+pub const TOOL_CALL: &str = "<tool_call>";
 pub const TOOL_CALL_END: &str = "</tool_call>";
 pub const FUNCTION: &str = "<function=";
 pub const FUNCTION_END: &str = "</function>";
@@ -17,7 +17,7 @@ pub struct Tags {
     pub key: [&'static str; 2],
     /// Around a value. The first is empty if the value follows the key's tag.
     pub value: [&'static str; 2],
-    /// Whatever ends a value.
+    /// Whatever may end a value, the usual one first.
     pub value_ends: &'static [&'static str],
     /// What follows the last argument.
     pub end: &'static str,

@@ -14,6 +14,7 @@ use crate::turns::Annotated;
 use crate::{Chunk, Content, Conversation, Error, Image, Message, Role};
 
 const WORD: &str = "PROBE7f3a";
+const MAX_MARKER_BYTES: usize = 64;
 
 #[derive(Debug, Default)]
 pub(crate) struct TemplateCapabilities {
@@ -22,6 +23,10 @@ pub(crate) struct TemplateCapabilities {
     pub shows_messages: bool,
     /// It takes all system text in one variable of its own.
     pub has_system_slot: bool,
+    /// It writes a system message that follows other turns in its place.
+    pub takes_late_system: bool,
+    /// The marker that follows an assistant's text.
+    pub end_of_turn: Option<String>,
     /// It wants a call's arguments as a string of JSON.
     pub arguments_as_text: bool,
     pub shows_tools: bool,
@@ -115,6 +120,22 @@ pub(super) fn probe_capabilities(template: &mut Template, named_tokens: &Map<Str
     let reasoning =
         ReasoningFormat::recognise(&[template.literals(), &template.capabilities.written].concat());
     template.capabilities.reasoning = reasoning;
+    let dialogue = |role| {
+        let turns = [(Role::User, "a"), (Role::Assistant, RESULT), (Role::User, "b"), (role, WORD)];
+        Conversation::new(turns.into_iter().map(|(role, text)| Message::new(role, text)).collect())
+    };
+    template.capabilities.takes_late_system = !template.capabilities.has_system_slot
+        && render(template, dialogue(Role::System)).is_some_and(|text| text.find(WORD) > text.find(RESULT));
+    // In channels, that marker ends a message, and the turn may go on.
+    if !reasoning.is_some_and(|format| format.channels) {
+        // Some templates write nothing after the last turn, and their models end it with the next one's start.
+        let end_of_turn = |turns: usize| {
+            let messages = dialogue(Role::User).messages[..turns].to_vec();
+            let chat = Conversation { add_generation_prompt: Some(false), ..Conversation::new(messages) };
+            marker_after(&render(template, chat)?, RESULT)
+        };
+        template.capabilities.end_of_turn = end_of_turn(2).or_else(|| end_of_turn(3));
+    }
     if template.is_standard() {
         template.capabilities.repairs = needed_repairs(|chat, repairs| repaired(template, chat, repairs));
     }
@@ -153,6 +174,13 @@ fn needed_repairs(render: impl Fn(Conversation, Repairs) -> Option<Text>) -> Rep
         TextBeforeCalls::Kept
     };
     Repairs { text_before_calls, ..Repairs::default() }
+}
+
+/// The tag in angle brackets that follows `word`, if only whitespace is between them.
+fn marker_after(text: &str, word: &str) -> Option<String> {
+    let rest = text.split_once(word)?.1.trim_start();
+    let marker = &rest[..=rest.find('>')?];
+    (marker.starts_with('<') && marker.len() <= MAX_MARKER_BYTES).then(|| marker.into())
 }
 
 /// Quotes around the word mean that the template printed the whole list of parts, not their text.

@@ -21,6 +21,18 @@ pub enum ContentChunk {
     Text(#[serde(deserialize_with = "nested")] TextChunk),
     ImageUrl(#[serde(deserialize_with = "nested")] ImageUrlChunk),
     Refusal(#[serde(deserialize_with = "nested")] RefusalChunk),
+    #[serde(alias = "reasoning")]
+    Thinking(#[serde(deserialize_with = "nested")] ThinkingChunk),
+    RedactedThinking {},
+}
+
+/// An assistant's reasoning.
+#[derive(Deserialize, ToSchema)]
+pub struct ThinkingChunk {
+    #[schema(value_type = Option<String>)]
+    thinking: Option<MessageContent>,
+    #[schema(ignore)]
+    text: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -77,7 +89,7 @@ impl TryFrom<Value> for CheckedChunk {
     type Error = Error;
 
     fn try_from(mut json: Value) -> Result<Self> {
-        const TYPES: &str = "one of text, image_url, refusal";
+        const TYPES: &str = "one of text, image_url, refusal, thinking";
         let Value::Object(fields) = &mut json else {
             return Err(mismatch("", &json, r#"a chunk such as {"type": "text", "text": "Hi"}"#));
         };
@@ -134,20 +146,28 @@ impl TryFrom<Value> for ImageSource {
 }
 
 impl MessageContent {
-    /// `message` is the path of the message that it is in.
-    pub fn into_content(self, message: &str) -> Content {
-        let chunk = |(index, CheckedChunk(chunk))| match chunk {
-            ContentChunk::Text(TextChunk { text })
-            | ContentChunk::Refusal(RefusalChunk { refusal: text }) => Chunk::Text(text),
-            ContentChunk::ImageUrl(image) => {
-                Chunk::Image(image.into_image(format!("{message}.content[{index}]")))
-            }
+    /// The content, and the text of its thinking chunks. `message` is the path of the message that it is in.
+    pub fn into_content(self, message: &str) -> (Content, Option<String>) {
+        let sent = match self {
+            Self::Text(text) => return (Content::Text(text), None),
+            Self::Chunks(sent) => sent,
         };
-        match self {
-            Self::Text(text) => Content::Text(text),
-            Self::Chunks(chunks) if chunks.is_empty() => Content::default(),
-            Self::Chunks(chunks) => Content::Chunks(chunks.into_iter().enumerate().map(chunk).collect()),
+        let (mut chunks, mut reasoning) = (Vec::new(), None::<String>);
+        for (index, CheckedChunk(chunk)) in sent.into_iter().enumerate() {
+            match chunk {
+                ContentChunk::Text(TextChunk { text })
+                | ContentChunk::Refusal(RefusalChunk { refusal: text }) => chunks.push(Chunk::Text(text)),
+                ContentChunk::ImageUrl(image) => {
+                    chunks.push(Chunk::Image(image.into_image(format!("{message}.content[{index}]"))));
+                }
+                ContentChunk::Thinking(ThinkingChunk { thinking, text }) => {
+                    let thought = thinking.map(|thought| thought.into_content(message).0.text());
+                    reasoning.get_or_insert_default().extend(thought.or(text));
+                }
+                ContentChunk::RedactedThinking {} => {}
+            }
         }
+        (if chunks.is_empty() { Content::default() } else { Content::Chunks(chunks) }, reasoning)
     }
 }
 

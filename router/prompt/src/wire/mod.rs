@@ -1,17 +1,21 @@
 //! Messages as JSON, in the form that chat completions and transformers' templates share. The types are
 //! both the parser and the OpenAPI schema.
 
+mod arguments;
 mod content;
 mod reader;
+mod surrogates;
 
 use serde::Deserialize;
 use serde::de::{Deserializer, Error as _};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 use utoipa::openapi::{ObjectBuilder, Type, schema::SchemaType};
 
+pub use self::arguments::arguments_from_text;
 use self::content::MessageContent;
 use self::reader::{invalid, mismatch, quoted, read};
+pub use self::surrogates::replace_lone_surrogates;
 use crate::{Chunk, Content, Error, Message, Role, ToolCall};
 
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
@@ -93,14 +97,20 @@ fn located(path: &str, error: serde_json::Error) -> Error {
 }
 
 fn message(mut json: Value, path: &str) -> serde_json::Result<Message> {
+    let lacks_content = json.get("content").is_none();
+    json.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten().for_each(as_function_call);
     let sent: ChatMessage = read(&mut json)?;
     let mut extra = json.as_object_mut().map(std::mem::take).unwrap_or_default();
-    let mut content = sent.content.map(|content| content.into_content(path)).unwrap_or_default();
+    let has_unknown_fields = extra.values().any(|value| !value.is_null());
+    let (mut content, thought) = sent.content.map(|content| content.into_content(path)).unwrap_or_default();
+    if sent.role != Role::Assistant && thought.is_some() {
+        return Err(invalid(".content", "only an assistant message can have a thinking chunk"));
+    }
     match &mut content {
         Content::Text(text) => text.extend(sent.refusal),
         Content::Chunks(chunks) => chunks.extend(sent.refusal.map(Chunk::Text)),
     }
-    let mut reasoning = None;
+    let mut reasoning = thought;
     let values = [sent.reasoning_content, sent.thinking, sent.reasoning];
     for (key, value) in ["reasoning_content", "thinking", "reasoning"].into_iter().zip(values) {
         match value {
@@ -125,8 +135,21 @@ fn message(mut json: Value, path: &str) -> serde_json::Result<Message> {
             return Err(invalid(key, format_args!("is not supported; send {instead}")));
         }
     }
+    let is_empty = content == Content::default() && reasoning.is_none() && tool_calls.is_empty();
+    if lacks_content && is_empty && (sent.role != Role::Assistant || has_unknown_fields) {
+        return Err(mismatch(".content", &Value::Null, "a string or a list of chunks"));
+    }
     let (role, name, tool_call_id) = (sent.role, sent.name, sent.tool_call_id.filter(|id| !id.is_empty()));
     Ok(Message { role, content, name, reasoning, tool_calls, tool_call_id, extra, path: path.into() })
+}
+
+/// A custom tool takes free text, which templates know only as a function's one argument.
+fn as_function_call(call: &mut Value) {
+    if call["type"] == "custom" && call["custom"].is_object() {
+        let function =
+            json!({"name": call["custom"]["name"], "arguments": {"input": call["custom"]["input"].take()}});
+        *call = json!({"id": call["id"], "function": function});
+    }
 }
 
 fn role<'de, D: Deserializer<'de>>(field: D) -> Result<Role, D::Error> {
@@ -160,15 +183,10 @@ fn function_type<'de, D: Deserializer<'de>>(field: D) -> Result<(), D::Error> {
 }
 
 fn arguments<'de, D: Deserializer<'de>>(field: D) -> Result<Map<String, Value>, D::Error> {
-    const EXPECTED: &str = "a JSON object, or a string that holds one";
-    let not_json = |error| invalid("", format_args!("is not valid JSON ({error}); expected {EXPECTED}"));
-    let json = match Value::deserialize(field)? {
-        Value::String(text) if !text.trim().is_empty() => serde_json::from_str(&text).map_err(not_json),
-        Value::String(_) | Value::Null => return Ok(Map::new()),
-        other => Ok(other),
-    };
-    match json.map_err(D::Error::custom)? {
+    match Value::deserialize(field)? {
         Value::Object(arguments) => Ok(arguments),
-        other => Err(D::Error::custom(mismatch("", &other, EXPECTED))),
+        Value::String(text) => Ok(arguments_from_text(&text)),
+        Value::Null => Ok(Map::new()),
+        other => Err(D::Error::custom(mismatch("", &other, "a JSON object, or a string that holds one"))),
     }
 }
