@@ -151,7 +151,8 @@ impl Iterator for Events {
 
 fn event(line: &str) -> Option<Value> {
     let data = line.strip_prefix("data:").unwrap_or(line).trim();
-    (!data.is_empty() && !line.starts_with(':') && data != "[DONE]").then(|| parse(data))
+    (!data.is_empty() && !line.starts_with(':') && !line.starts_with("event:") && data != "[DONE]")
+        .then(|| parse(data))
 }
 
 #[track_caller]

@@ -118,7 +118,7 @@ fn each_size_limit_is_refused_by_name() {
     let huge = "x".repeat(1 << 20);
     let nested = (0..100).fold(json!(1), |inner, _| json!([inner]));
     for (more, words) in [
-        (json!({"messages": vec![json!({"role": "user"}); 32_769]}), ["messages", "32768"]),
+        (json!({"messages": vec![json!({"role": "user", "content": ""}); 32_769]}), ["messages", "32768"]),
         (json!({"tools": (0..513).map(|index| tool(index, "")).collect::<Vec<_>>()}), ["tools", "512"]),
         (json!({"tools": [tool(0, &huge)]}), ["tools", "1048576"]),
         (

@@ -179,10 +179,13 @@ fn a_forced_call_is_whole_or_says_that_it_is_not() {
     let cut = ask("parameters", json!({"max_tokens": 4}));
     assert_eq!((text(&cut["message"]["content"]), text(&cut["finish_reason"])), ("", "length"));
 
-    let either = json!({"tool_choice": "auto", "response_format": forced("never"), "stop": "xy"});
+    let tools =
+        json!([{"type": "function", "function": {"name": "f", "parameters": schema, "strict": true}}]);
+    let either =
+        json!({"tools": tools, "tool_choice": "auto", "response_format": forced("never"), "stop": "xy"});
     let opener = server.post("/tokenize", &json!({"inputs": "<"})).ok()[0]["id"].to_string();
-    let stopped = ask("parameters", with(either, json!({"logit_bias": {opener: 100}})));
-    assert!(stopped["message"]["tool_calls"].is_array() && stopped["finish_reason"] == "stop", "{stopped}");
+    let chosen = ask("parameters", with(either, json!({"logit_bias": {opener: 100}})));
+    assert_eq!(chosen["finish_reason"], "tool_calls", "{chosen}");
 }
 
 #[test]

@@ -8,7 +8,7 @@ use crate::{TINY, text};
 fn every_documented_operation_answers_its_own_example() {
     let api = TINY.get("/api-doc/openapi.json").ok();
     let paths = api["paths"].as_object().unwrap();
-    assert_eq!(paths.len(), 22);
+    assert_eq!(paths.len(), 25);
     for (path, methods) in paths {
         let reply = match methods.pointer("/post/requestBody/content/application~1json") {
             Some(body) => {

@@ -99,7 +99,8 @@ fn a_strict_template_just_works_with_one_bos() {
     assert_eq!(server.post(CHAT, &body).ok()["usage"]["prompt_tokens"], tokens.len());
     assert_eq!(text(&server, body), "<s>[USER] <s>\n\na\n\nb</s>");
     let greeting = json!({"messages": messages([("assistant", "Hi"), ("user", "a")])});
-    server.post(CHAT, &greeting).refused(400, &["Roles must alternate"]);
+    let padded = text(&server, greeting);
+    assert!(padded.starts_with("<s>[USER] </s>") && padded.contains("Hi"), "{padded}");
 }
 
 #[test]

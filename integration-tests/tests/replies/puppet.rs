@@ -45,9 +45,48 @@ impl Puppet {
     pub fn saying(&self, lines: &[&str], fields: Value) -> Value {
         // The penalty takes each line out of the running once it has been said.
         let biases = self.favouring(&[lines, &[END]].concat());
-        let mut request = request(json!({"logit_bias": biases, "repetition_penalty": 10, "max_tokens": 8}));
-        request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-        request
+        with(request(json!({"logit_bias": biases, "repetition_penalty": 10, "max_tokens": 8})), fields)
+    }
+
+    pub fn id(&self, token: &str) -> &Value {
+        &self.vocabulary[token]
+    }
+
+    pub fn prompt(&self, request: &Value) -> String {
+        self.post("/chat_tokenize", request).ok()["templated_text"].as_str().unwrap().into()
+    }
+
+    /// Checks that the request to `path` has the prompt of the `chat`: it is as long, and is found in the cache.
+    /// `usage` gives the prompt's tokens and the cached ones.
+    #[track_caller]
+    pub fn check_same_prompt(&self, chat: Value, path: &str, fields: Value, usage: fn(&Value) -> [u64; 2]) {
+        // Only whole blocks are cached, so a long last message brings all the rest into them.
+        let last = json!({"role": "user", "content": "z".repeat(40)});
+        let [chat, fields] = [chat, fields].map(|mut body| {
+            let key = if body["input"].is_array() { "input" } else { "messages" };
+            body[key].as_array_mut().unwrap().push(last.clone());
+            with(body, json!({"max_tokens": 1}))
+        });
+        let tokens = self.post(CHAT, &chat).ok()["usage"]["prompt_tokens"].as_u64().unwrap();
+        assert_eq!(
+            usage(&self.post(path, &fields).ok()["usage"]),
+            [tokens, (tokens - 1) / 32 * 32],
+            "{}",
+            self.prompt(&chat)
+        );
+    }
+
+    /// The events of a stream in which each is named after its `type`.
+    pub fn named_events(&self, path: &str, request: &Value) -> Vec<Value> {
+        let reply = self.post(path, &with(request.clone(), json!({"stream": true})));
+        let read = |frame: &str| {
+            let (name, data) =
+                frame.strip_prefix("event: ").and_then(|rest| rest.split_once("\ndata: ")).expect(frame);
+            let event: Value = serde_json::from_str(data).unwrap();
+            assert_eq!(event["type"], name);
+            event
+        };
+        reply.text.split_terminator("\n\n").filter(|frame| !frame.starts_with(':')).map(read).collect()
     }
 
     /// Biases towards up to four tokens, in the tokenizer's spelling. Each wins over the next.
@@ -77,8 +116,23 @@ impl Deref for Puppet {
 
 /// A greedy one-question chat, with `fields` added.
 pub fn request(fields: Value) -> Value {
-    let mut request =
-        json!({"messages": [{"role": "user", "content": "Go"}], "temperature": 0, "max_tokens": 400});
-    request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-    request
+    with(
+        json!({"messages": [{"role": "user", "content": "Go"}], "temperature": 0, "max_tokens": 400}),
+        fields,
+    )
+}
+
+pub fn with(mut body: Value, fields: Value) -> Value {
+    body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    body
+}
+
+/// The `type` of each, without `prefix`, between spaces.
+pub fn types(values: &[Value], prefix: &str) -> String {
+    let name = |value: &Value| value["type"].as_str().unwrap().trim_start_matches(prefix).to_owned();
+    values.iter().map(name).collect::<Vec<_>>().join(" ")
+}
+
+pub fn hermes_call(name: &str, arguments: &str) -> String {
+    format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {arguments}}}\n</tool_call>")
 }

@@ -33,24 +33,32 @@ fn flags(names: &[&str]) -> Value {
 
 #[test]
 fn a_schema_that_cannot_be_enforced_is_refused_with_its_keyword_and_place() {
-    for (property, expected) in [
-        (json!({"type": "array", "uniqueItems": true}), "`uniqueItems` at #/properties/a"),
-        (json!({"oneOf": (0..300).map(|n| json!({"const": n})).collect::<Vec<_>>()}), "256 branches"),
-        (json!({"type": "text"}), "`type` at #/properties/a"),
-        (json!({"type": "string", "pattern": "(?<=a)b"}), "`pattern` at #/properties/a"),
-        (json!({"$ref": "#/$defs/missing"}), "`$ref` at #/properties/a"),
+    for (property, expected, only_if_strict) in [
+        (json!({"type": "array", "uniqueItems": true}), "`uniqueItems` at #/properties/a", true),
+        (json!({"oneOf": (0..300).map(|n| json!({"const": n})).collect::<Vec<_>>()}), "256 branches", true),
+        (json!({"type": "text"}), "`type` at #/properties/a", false),
+        (json!({"type": "string", "pattern": "(?<=a)b"}), "`pattern` at #/properties/a", true),
+        (json!({"$ref": "#/$defs/missing"}), "`$ref` at #/properties/a", false),
     ] {
         let schema = json!({"type": "object", "properties": {"a": property}});
         for stream in [false, true] {
             let mut chat = with_schema(schema.clone());
-            chat["stream"] = stream.into();
+            (chat["stream"], chat["response_format"]["json_schema"]["strict"]) = (stream.into(), true.into());
             SERVER.post(CHAT, &chat).refused(400, &["response_format", expected]);
         }
-        SERVER
-            .post("/api/generate", &json!({"model": "m", "prompt": "Go", "format": schema}))
-            .refused(400, &["format", expected]);
-        let tgi = json!({"inputs": "Go", "parameters": {"grammar": {"type": "json", "value": schema}}});
-        SERVER.post("/generate", &tgi).refused(422, &["grammar", expected]);
+        let ollama = json!({"model": "m", "prompt": "Go", "format": schema, "options": {"num_predict": 1}});
+        let tgi = json!({"inputs": "Go", "parameters": {"grammar": {"type": "json", "value": schema}, "max_new_tokens": 1}});
+        for (path, body, status, field) in
+            [("/api/generate", ollama, 400, "format"), ("/generate", tgi, 422, "grammar")]
+        {
+            let reply = SERVER.post(path, &body);
+            match only_if_strict {
+                true => {
+                    assert!(reply.header("x-unenforced-keywords").unwrap().ends_with(" at #/properties/a"))
+                }
+                false => reply.refused(status, &[field, expected]),
+            }
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use crate::puppet::{CHAT, END, Puppet, request};
+use crate::puppet::{CHAT, END, Puppet, hermes_call, request};
 
 const ARGUMENTS: &str = r#"{"code": "42", "days": 3, "hourly": true}"#;
 
@@ -30,10 +30,6 @@ fn history(arguments: &str) -> Value {
         {"role": "tool", "tool_call_id": "call_first_one", "content": "Sunny"},
         {"role": "tool", "tool_call_id": "call_2", "content": "Noon"},
     ])
-}
-
-fn prompt(server: &Puppet, request: &Value) -> String {
-    server.post("/chat_tokenize", request).ok()["templated_text"].as_str().unwrap().into()
 }
 
 /// The name and arguments of each call, checked to be the same with and without streaming.
@@ -115,17 +111,15 @@ fn check_format(template: Option<&str>, written: [&str; 2]) {
     }
 
     let replay = request(json!({"tools": tools(), "messages": history(r#"{"code":"XYZ"}"#)}));
-    let rendered = prompt(&server, &replay);
+    let rendered = server.prompt(&replay);
     for word in ["Forecasts.", "XYZ", "Sunny", "Noon"] {
         assert_eq!(rendered.matches(word).count(), 1, "{word} in {rendered}");
     }
-    assert_eq!(rendered, prompt(&server, &replay));
+    assert_eq!(rendered, server.prompt(&replay));
 }
 
 fn hermes_calls() -> [String; 2] {
-    [("weather", ARGUMENTS), ("now", "{}")].map(|(name, arguments)| {
-        format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {arguments}}}\n</tool_call>\n")
-    })
+    [("weather", ARGUMENTS), ("now", "{}")].map(|(name, arguments)| hermes_call(name, arguments) + "\n")
 }
 
 #[test]
@@ -187,7 +181,7 @@ fn harmony_reasons_and_ends_its_turn_at_a_call() {
     assert!(reply["finish_reason"] == "tool_calls" && reply["message"]["content"].is_null(), "{reply}");
     let messages =
         json!([{"role": "user", "content": "Go"}, reply["message"], {"role": "tool", "content": "Noon"}]);
-    let replay = prompt(&server, &request(json!({"tools": tools(), "messages": messages})));
+    let replay = server.prompt(&request(json!({"tools": tools(), "messages": messages})));
     assert!(replay.contains(&format!("{thought} to=functions.now")), "{replay}");
 }
 
@@ -248,18 +242,15 @@ fn only_an_unknown_format_gets_a_warning() {
 fn past_calls_reach_the_template_parsed_and_bad_requests_are_named() {
     let server = Puppet::start(Some("hermes"), &[]);
     let replay = |arguments| request(json!({"tools": tools(), "messages": history(arguments)}));
-    assert!(
-        prompt(&server, &replay(r#"{"z":1.0,"a":"é"}"#)).contains(r#""arguments": {"z": 1.0, "a": "é"}"#)
-    );
-    for arguments in ["[1]", "{\"a\": ", "3"] {
-        server.post(CHAT, &replay(arguments)).refused(400, &["messages[1]", "arguments"]);
-    }
+    assert!(server.prompt(&replay(r#"{"z":1.0,"a":"é"}"#)).contains(r#""arguments": {"z": 1.0, "a": "é"}"#));
+    assert!(server.prompt(&replay(r#"{"text": "This is"#)).contains(r#""arguments": {"text": "This is"}"#));
 
     let unknown =
         json!({"tools": tools(), "tool_choice": {"type": "function", "function": {"name": "then"}}});
     server.post(CHAT, &request(unknown)).refused(400, &["tool_choice", "then"]);
     let mut unenforceable = tools();
     unenforceable[0]["function"]["parameters"]["properties"]["code"]["not"] = json!({"const": ""});
+    unenforceable[0]["function"]["strict"] = true.into();
     let required = json!({"tools": unenforceable, "tool_choice": "required", "stream": true});
     server.post(CHAT, &request(required)).refused(400, &["tools[0]", "`not` at #/properties/code"]);
 }

@@ -36,16 +36,24 @@ fn check_fault(world_size: usize, rank: usize, signal: i32, cause: &str, limit: 
     let server = sharded(hub_model(SMOLLM2), world_size).args([timeout]).start();
     let (pids, victim) = (server.pids(), server.shard_pid(rank));
     let events = open_stream(&server);
+    let mut chat = endless(true);
+    (chat["input"], chat["messages"]) = (json!("Hi"), json!([{"role": "user", "content": "Hi"}]));
+    let agents = [("/v1/responses", "response.failed"), ("/v1/messages", "error")];
+    let agents = agents.map(|(path, last)| (server.stream(path, &chat), last));
     let name = format!("rank {rank}");
     let signalled = thread::scope(|scope| {
         let plain = scope.spawn(|| server.post("/v1/completions", &endless(false)));
-        wait_for("both to run", PATIENCE, || (server.metric("tgi_batch_current_size")? == 2.0).then_some(()));
+        wait_for("all to run", PATIENCE, || (server.metric("tgi_batch_current_size")? == 4.0).then_some(()));
         server.get("/live").refused(200, &[]);
 
         let signalled = Instant::now();
         process::signal(victim, signal);
         let last = events.last().unwrap();
         assert!(last["error"]["message"].as_str().unwrap().contains(&name), "{last}");
+        for (events, kind) in agents {
+            let last = events.last().unwrap();
+            assert!(last["type"] == kind && last.to_string().contains(&name), "{last}");
+        }
         plain.join().unwrap().refused(424, &[&name]);
         signalled
     });

@@ -98,7 +98,8 @@ impl Layout {
 
 fn prepend_to_last_user<'a>(turns: &mut Vec<Turn<'a>>, system: Turn<'a>) {
     let mut joined = Turn { role: Role::User, name: None, ..system };
-    match turns.iter().rposition(|turn| turn.role == Role::User) {
+    // Results in the user's words are passed over, or the text would move with each call and spoil the prefix cache.
+    match turns.iter().rposition(|turn| turn.role == Role::User && turn.tool_call_id.is_none()) {
         Some(index) => {
             let user = turns.remove(index);
             let (name, listed) = (user.name, user.listed);

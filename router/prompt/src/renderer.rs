@@ -14,7 +14,7 @@ use crate::formats::CallFormat;
 use crate::layout::Layout;
 use crate::template::{Repairs, Template};
 use crate::tools::{ChatPlan, ProbedTemplate, ToolProbes, ToolSettings, ToolSupport};
-use crate::turns::{Annotated, Turn};
+use crate::turns::{Annotated, PieceKind, Turn};
 use crate::{
     Content, Conversation, Error, LoadError, MergeMessages, PromptOptions, Result, Role, SystemPlacement,
     audit, layout, markdown, tools,
@@ -66,6 +66,7 @@ pub(crate) struct Rendering {
     pub images: Vec<(Range<usize>, usize)>,
     /// What the template left out, where that is no reason to refuse.
     pub omitted: Vec<Error>,
+    omits_call: bool,
     /// The bytes before the first text or image of a message that is no system message.
     pub preamble: usize,
 }
@@ -347,7 +348,7 @@ impl Renderer {
         };
         let (annotated, repairs) = (Annotated::new(chat, start), self.repairs(template, chat));
         let mut tried: Vec<Vec<Turn>> = Vec::new();
-        let mut failure = Error::Template("no layout was tried".into());
+        let mut fallback = Err(Error::Template("no layout was tried".into()));
         for layout in Layout::candidates(merge, self.options.system_placement, chat.dialect) {
             let mut turns = arrange(template, layout, &annotated);
             repairs.apply(&mut turns, &chat.tools);
@@ -355,14 +356,16 @@ impl Renderer {
                 continue;
             }
             match self.attempt(template, &annotated, &turns, chat) {
+                // Some templates take the first turn for the user's, whatever it is.
+                Ok(rendering) if rendering.omits_call => fallback = fallback.or(Ok(rendering)),
                 settled @ (Ok(_) | Err(Error::Runaway(_))) => return settled,
                 // An error about a turn that the client never sent would mislead.
                 Err(_) if layout.adds_turns() => {}
-                Err(error) => failure = error,
+                Err(error) => fallback = fallback.or(Err(error)),
             }
             tried.push(turns);
         }
-        Err(failure)
+        fallback
     }
 
     fn attempt(
@@ -390,6 +393,7 @@ impl Renderer {
         if let Some(piece) = missing.clone().find(|piece| !tolerant && audit::is_essential(piece)) {
             return Err(audit::lost(piece));
         }
+        let omits_call = missing.clone().any(|piece| matches!(piece.kind, PieceKind::Call(_)));
         let mut omitted: Vec<Error> = missing.map(audit::lost).collect();
 
         let mut images = Vec::new();
@@ -408,7 +412,7 @@ impl Renderer {
             None => span.origin != Origin::Template,
         };
         let preamble = text.spans().iter().find(is_dialogue).map_or(0, |span| span.range.start);
-        Ok(Rendering { text, images, omitted, preamble })
+        Ok(Rendering { text, images, omitted, omits_call, preamble })
     }
 }
 

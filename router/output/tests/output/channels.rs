@@ -111,7 +111,7 @@ fn stop_strings_pass_over_headers() {
 
 #[test]
 fn grammars_follow_the_channels() {
-    let tools = [tool("f", json!({"properties": {"a": {"type": "integer"}}}))];
+    let tools = [strict(tool("f", json!({"properties": {"a": {"type": "integer"}}})))];
     for (model, header) in
         [&MARKED, &PLAIN].into_iter().flat_map(|model| HEADERS.map(|header| (model, header)))
     {

@@ -10,13 +10,13 @@ fn plan(format: Format) -> Result<ReplyPlan, Error> {
 }
 
 #[track_caller]
-fn check_plan(plan: &ReplyPlan, allowed: &[&str], forbidden: &[&str]) {
+pub fn check_plan(plan: &ReplyPlan, allowed: &[&str], forbidden: &[&str]) {
     allowed.iter().for_each(|text| assert!(BYTE_LEVEL.allows(plan, text), "{text:?} is forbidden"));
     forbidden.iter().for_each(|text| assert!(!BYTE_LEVEL.allows(plan, text), "{text:?} is allowed"));
 }
 
 #[track_caller]
-fn check(schema: Value, allowed: &[&str], forbidden: &[&str]) {
+pub fn check(schema: Value, allowed: &[&str], forbidden: &[&str]) {
     check_plan(&plan(Format::Schema(schema)).unwrap(), allowed, forbidden);
 }
 
@@ -160,7 +160,7 @@ fn schemas_that_would_compile_for_hours_are_refused() {
         json!({"$ref": "#/$defs/0", "$defs": tripling}),
         json!({"allOf": vec![json!({"anyOf": [{"minimum": 1}, {"maximum": 9}]}); 2000]}),
         json!({"allOf": (0..9).map(wide).collect::<Value>()}),
-        json!({"patternProperties": map(900, &|index| (format!("^{index}$"), json!(true)))}),
+        json!({"patternProperties": map(900, &|index| (format!("^{index}x*$"), json!(true)))}),
     ] {
         check_refused(Format::Schema(schema), "expands to more than 100000 nodes");
     }
@@ -171,7 +171,7 @@ fn schemas_that_would_compile_for_hours_are_refused() {
 #[test]
 fn a_schema_cannot_change_how_it_is_compiled() {
     check(json!({"type": "array", "x-guidance": {"whitespace_pattern": "x"}}), &["[1]"], &["[x1]"]);
-    check_keyword(json!({"not": {}, "x-guidance": {"lenient": true}}), "`not`");
+    check_keyword(json!({"not": {"const": 1}, "x-guidance": {"lenient": true}}), "`not`");
 }
 
 #[test]
@@ -181,7 +181,6 @@ fn refusals_name_the_keyword_and_its_place() {
     check_keyword(json!({"type": "str"}), "`type` at #/properties/a:");
     check_keyword(json!({"minLength": -1}), "`minLength` at #/properties/a:");
     check_keyword(json!({"enum": [9007199254740993u64]}), "`enum` at #/properties/a:");
-    check_keyword(json!({"format": "colour"}), "`format` at #/properties/a:");
     check_keyword(json!({"$ref": "http://127.0.0.1:9/a.json"}), "`$ref` at #/properties/a:");
     check_keyword(json!({"$ref": "#"}), "`$ref` to #:");
     check_keyword(json!("string"), "#/properties/a must be a schema");
@@ -322,7 +321,7 @@ fn whatever_a_grammar_allows_reads_as_calls_that_fit() {
 #[test]
 fn forced_calls_are_spelled_as_the_templates_spell_them() {
     let tools = [
-        tool("f", json!({"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}})),
+        strict(tool("f", json!({"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}}))),
         tool("g", Value::Null),
     ];
     let arguments = r#"{"a": "x", "b": 1}"#;
@@ -348,39 +347,5 @@ fn forced_calls_are_spelled_as_the_templates_spell_them() {
         let answer = r#"{"a": "<tool_call>[TOOL_CALLS]f{}"}"#;
         check_plan(&either, &[&call, answer], &["Hello"]);
         assert_eq!(BYTE_LEVEL.reply(&either, answer).text, answer);
-    }
-}
-
-#[test]
-fn only_a_promised_schema_must_be_enforceable() {
-    let mut tools =
-        [weather(), tool("f", json!({"properties": {"a": {"type": "string", "pattern": "a(?!b)"}}}))];
-    let outcome = |tools: &[Value], choice| calling(&BYTE_LEVEL, HERMES, tools, choice, None);
-    assert!(outcome(&tools, ToolChoice::Auto).unwrap().matcher().is_none());
-    assert!(outcome(&tools, ToolChoice::Named("weather".into())).is_ok());
-    let error = outcome(&tools, ToolChoice::Required).err().unwrap().to_string();
-    assert!(error.starts_with("tools[1].function.parameters: `pattern` at #/properties/a"), "{error}");
-
-    tools[0]["function"]["strict"] = true.into();
-    assert!(outcome(&tools, ToolChoice::Auto).unwrap().matcher().is_some());
-    tools[1]["function"]["strict"] = true.into();
-    assert!(outcome(&tools, ToolChoice::Auto).is_err());
-}
-
-#[test]
-fn an_object_among_arguments_is_closed_unless_it_says_otherwise() {
-    let call = |value: &str| {
-        format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {{\"a\": {value}}}}}\n</tool_call>")
-    };
-    for (schema, allowed, forbidden) in [
-        (json!({"type": "object"}), "{}", r#"{"x": 1}"#),
-        (json!({"anyOf": [{"type": "object", "properties": {}}, {"type": "null"}]}), "null", r#"{"x": 1}"#),
-        (json!({"type": "object", "required": ["x"]}), r#"{"x": 1}"#, r#"{"x": 1, "y": 2}"#),
-        (json!({"type": "object", "additionalProperties": true}), r#"{"x": 1}"#, "1"),
-        (json!({}), r#"{"x": 1}"#, "x"),
-    ] {
-        let tools = [tool("f", json!({"properties": {"a": schema}}))];
-        let plan = calling(&BYTE_LEVEL, HERMES, &tools, ToolChoice::Required, None).unwrap();
-        check_plan(&plan, &[&call(allowed)], &[&call(forbidden)]);
     }
 }

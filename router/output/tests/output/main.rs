@@ -6,4 +6,5 @@ mod families;
 mod grammars;
 mod history;
 mod model;
+mod schemas;
 mod text;

@@ -159,7 +159,16 @@ impl Model {
         while ids.last() != Some(&EOS) {
             assert!(ids.len() < 5000, "no end to {:?}", self.planner.vocabulary().decode(&ids));
             let mut options = allowed(&matcher.mask().unwrap());
-            if random.random_bool(0.35) && options.iter().any(closes) {
+            let latest =
+                ids[ids.len().saturating_sub(2)..].iter().map(|id| self.planner.vocabulary().text(*id));
+            let latest: String = latest.collect();
+            if latest.contains("</parameter>") || latest.contains("</arg_value>") {
+                // A value between tags ends only where another tag follows.
+                let ends = |id: &u32| self.planner.vocabulary().text(*id).starts_with('<');
+                if random.random_bool(0.5) && options.iter().any(ends) {
+                    options.retain(ends);
+                }
+            } else if random.random_bool(0.35) && options.iter().any(closes) {
                 options.retain(closes);
             }
             ids.push(options[random.random_range(0..options.len())]);
@@ -204,6 +213,11 @@ pub fn collect(events: Vec<Event>) -> Reply {
 
 pub fn tool(name: &str, parameters: Value) -> Value {
     json!({"type": "function", "function": {"name": name, "parameters": parameters}})
+}
+
+pub fn strict(mut tool: Value) -> Value {
+    tool["function"]["strict"] = true.into();
+    tool
 }
 
 /// Plans a one-question chat for a template that shows all that it is given.

@@ -131,6 +131,24 @@ fn the_prompt_may_have_opened_or_closed_the_thought() {
     check_thought("It is <think>", Some("It is <think>"), " a tag", "", " a tag");
 }
 
+#[test]
+fn in_a_chat_stop_strings_are_for_the_answer() {
+    let call = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"END\"}}\n</tool_call>";
+    let reply = |stop: &str, text: &str| {
+        let chat = chat(HERMES, &[tool("f", json!({}))], &ToolSettings::default()).unwrap();
+        let plan =
+            BYTE_LEVEL.plan(ReplySettings { chat, stops: vec![stop.into()], ..ReplySettings::default() });
+        let reply = BYTE_LEVEL.reply(&plan, text);
+        (reply.reasoning, reply.text, reply.calls.len())
+    };
+    let thought = "<think>\nOne.\n\nTwo.\n</think>\n\nFour.\n\nFive.";
+    assert_eq!(reply("\n\n", thought), ("One.\n\nTwo.".into(), "Four.".into(), 0));
+    assert_eq!(reply("END", &format!("EN{call}D END{call}")), (String::new(), "END ".into(), 1));
+    // A stop string that spells markup can only be meant for it.
+    assert_eq!(reply("</tool_call>", &call.repeat(2)), (String::new(), String::new(), 1));
+    assert_eq!(reply("</think>", thought).1, "");
+}
+
 fn pieces(pieces: &'static [&'static str], most: usize) -> impl Strategy<Value = String> {
     vec(select(pieces), 0..most).prop_map(|pieces| pieces.concat())
 }

@@ -52,8 +52,9 @@ fn truncation_takes_images_whole() {
 #[test]
 fn an_image_that_cannot_be_shown_is_refused() {
     let only_from_users = chunks_in("", "c.text or m.role == 'user'");
+    assert_eq!(render(&only_from_users, chat("u:a t:x@ t:y u:b")).unwrap(), "a;x;y;<image>\n\nb;");
     assert_refused(
-        render(&only_from_users, chat("u:@ t:x@")),
+        render(&only_from_users, chat("u:@ r:x@ u:b")),
         "messages[1].content[1]: the chat template cannot",
     );
     let folder = folder("tiny-llama", &[]);

@@ -3,7 +3,7 @@
 use serde_json::json;
 use tengen_prompt::MergeMessages::{self, Always, Never};
 use tengen_prompt::SystemPlacement::{self, First, InPlace, LastUser};
-use tengen_prompt::{Conversation, Dialect, PromptOptions};
+use tengen_prompt::{Conversation, Dialect, PromptOptions, ToolCall, ToolSettings};
 
 use crate::{PLAIN, UNLIMITED, assert_refused, chat, conversation, prompter, render};
 
@@ -48,6 +48,55 @@ fn auto_moves_on_until_the_template_takes_everything() {
         assert_eq!(render(&prompter(template, PromptOptions::default()), chat(script)).unwrap(), expected);
     }
     assert_refused(render(&prompter(ALTERNATING, flags(Never, InPlace)), chat("u:a u:b")), "Take turns");
+}
+
+#[test]
+fn an_empty_turn_fills_a_gap_that_the_template_refuses() {
+    let greeting = render(&prompter(ALTERNATING, PromptOptions::default()), chat("r:Hello u:a"));
+    assert_eq!(greeting.unwrap(), "<user>;<assistant>Hello;<user>a;");
+
+    // As in Mistral's, calls and results are no turns.
+    let skipping = format!(
+        "{{% for m in messages if m.role in ['user', 'assistant'] and not m.tool_calls %}}\
+         {{% if m.role != loop.cycle('user', 'assistant') %}}{{{{ raise_exception('Take turns') }}}}{{% endif %}}\
+         {{% endfor %}}{PLAIN}"
+    );
+    for (script, expected) in [
+        ("s:X u:a r:b t:1 u:c", "<system>X;<user>a;<assistant>b;<tool>1;<assistant>;<user>c;"),
+        ("s:X u:a r:b u:c", "<system>X;<user>a;<assistant>b;<assistant>;<user>c;"),
+    ] {
+        let mut history = chat(script);
+        history.messages[2].tool_calls.push(ToolCall { name: "f".into(), ..ToolCall::default() });
+        assert_eq!(
+            render(&prompter(&skipping, PromptOptions::default()), history.clone()).unwrap(),
+            expected
+        );
+        assert_refused(render(&prompter(&skipping, flags(Never, InPlace)), history), "Take turns");
+    }
+}
+
+#[test]
+fn system_text_stays_where_it_is_during_a_tool_loop() {
+    let prompter = prompter(ALTERNATING, PromptOptions::default());
+    let [earlier, later] = ["s:X u:a r:b t:1", "s:X u:a r:b t:1 r:c t:2"].map(|script| {
+        let mut history = chat(script);
+        prompter.renderer().plan_chat(&mut history, &ToolSettings::default()).unwrap();
+        render(&prompter, history).unwrap()
+    });
+    assert!(earlier.starts_with("<user>X\n\na;") && later.starts_with(&earlier), "{later}");
+}
+
+#[test]
+fn a_late_system_message_joins_a_user_turn_only_if_the_template_would_move_it() {
+    for (template, expected) in [
+        (PLAIN, "<system>X;<user>a;<system>Y;<assistant>b;<system>Z;<user>c;"),
+        (LEADING_SYSTEM_ONLY, "<system>X;<user>a\n\nY;<assistant>b;<user>Z\n\nc;"),
+    ] {
+        let (prompter, mut history) =
+            (prompter(template, PromptOptions::default()), chat("s:X u:a s:Y r:b s:Z u:c"));
+        prompter.renderer().keep_system_messages_in_place(&mut history);
+        assert_eq!(render(&prompter, history).unwrap(), expected);
+    }
 }
 
 #[test]
