@@ -1,4 +1,4 @@
-"""Checks that agents' clients work unchanged against the real server, with a model that chooses its own calls."""
+"""Checks that agents' clients work against the real server, with a model that chooses its own calls."""
 
 import base64
 import enum

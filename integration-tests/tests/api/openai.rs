@@ -184,7 +184,8 @@ fn a_forced_call_is_whole_or_says_that_it_is_not() {
     let either =
         json!({"tools": tools, "tool_choice": "auto", "response_format": forced("never"), "stop": "xy"});
     let opener = server.post("/tokenize", &json!({"inputs": "<"})).ok()[0]["id"].to_string();
-    let chosen = ask("parameters", with(either, json!({"logit_bias": {opener: 100}})));
+    let chosen =
+        ask("parameters", with(either, json!({"logit_bias": {opener: 100}, "parallel_tool_calls": false})));
     assert_eq!(chosen["finish_reason"], "tool_calls", "{chosen}");
 }
 

@@ -37,7 +37,8 @@ fn check_fault(world_size: usize, rank: usize, signal: i32, cause: &str, limit: 
     let (pids, victim) = (server.pids(), server.shard_pid(rank));
     let events = open_stream(&server);
     let mut chat = endless(true);
-    (chat["input"], chat["messages"]) = (json!("Hi"), json!([{"role": "user", "content": "Hi"}]));
+    chat["input"] = chat["prompt"].take();
+    chat["messages"] = json!([{"role": "user", "content": chat["input"]}]);
     let agents = [("/v1/responses", "response.failed"), ("/v1/messages", "error")];
     let agents = agents.map(|(path, last)| (server.stream(path, &chat), last));
     let name = format!("rank {rank}");

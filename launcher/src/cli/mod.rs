@@ -155,7 +155,7 @@ fn launcher() -> Command {
     LaunchArgs::augment_args(subcommands())
         .args(tgi::flags())
         .args_conflicts_with_subcommands(true)
-        .about("Serves a language or vision model to OpenAI, TGI and Ollama clients")
+        .about("Serves a language or vision model to OpenAI, Anthropic, TGI and Ollama clients")
         .long_about(None)
         .version(env!("CARGO_PKG_VERSION"))
         .after_help(VARIABLES)

@@ -7,14 +7,17 @@ use super::references::MAX_VISITS;
 use super::schema::{Schema, subschemas};
 
 /// The keywords that the compiler enforces only in some schemas, those that say least first.
-const FALLIBLE: [&str; 8] = [
+const FALLIBLE: [&str; 11] = [
     "multipleOf",
+    "minLength",
+    "maxLength",
     "minProperties",
     "maxProperties",
     "pattern",
     "format",
     "patternProperties",
     "oneOf",
+    "allOf",
     "$ref",
 ];
 

@@ -13,6 +13,9 @@ use crate::Vocabulary;
 /// What a parser keeps for each item of its table and for each token, with the slack of its lists.
 const ITEM_BYTES: usize = 16;
 const TOKEN_BYTES: usize = 256;
+/// How llguidance says that it gave up, in errors that go on to print its insides.
+const OUT_OF_WORK: [&str; 4] =
+    ["Unable to determine", "fuel exhausted", "lexer configuration", "Too many items"];
 
 /// The trie of all tokens, and what the compiler works out from it once.
 pub(crate) struct Compiler(ParserFactory);
@@ -147,5 +150,9 @@ fn failure(parser: &TokenParser) -> String {
 fn one_line(error: impl std::fmt::Display) -> String {
     let text = error.to_string();
     let cause = text.lines().find_map(|line| line.strip_prefix("error: ")).or(text.lines().next());
-    excerpt(cause.unwrap_or_default(), 200)
+    let cause = cause.unwrap_or_default();
+    match OUT_OF_WORK.iter().any(|words| cause.contains(words)) {
+        true => "it is too complex; use simpler patterns and bounds".into(),
+        false => excerpt(cause, 200),
+    }
 }

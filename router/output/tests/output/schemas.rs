@@ -266,6 +266,8 @@ fn dates_and_times_exist() {
 fn without_strict_only_the_keyword_that_cannot_be_enforced_is_left_out() {
     let optional =
         json!({"type": "object", "properties": {"x": true, "y": true, "z": true}, "minProperties": 2});
+    let affixed = json!({"type": "string", "minLength": 40, "maxLength": 80,
+        "allOf": [{"pattern": "^a.*"}, {"pattern": ".*b$"}, {"pattern": "c"}]});
     for (schema, keyword, allowed) in [
         (
             json!({"type": "array", "items": {"type": "string"}, "uniqueItems": true}),
@@ -283,6 +285,7 @@ fn without_strict_only_the_keyword_that_cannot_be_enforced_is_left_out() {
         ),
         (json!({"type": "string", "required": true}), "required", r#""""#),
         (optional, "minProperties", "{}"),
+        (affixed, "minLength", r#""acb""#),
     ] {
         let whole = json!({"properties": {"a/b": schema, "n": {"enum": [1]}}, "required": ["a/b", "n"]});
         let answer = |n| format!(r#"{{"a/b": {allowed}, "n": {n}}}"#);
@@ -304,6 +307,7 @@ fn without_strict_only_the_keyword_that_cannot_be_enforced_is_left_out() {
                 error.starts_with("tools[1].function.parameters: ") && error.contains(keyword),
                 "{error}"
             );
+            assert!(!error.contains("Regex"), "{error}");
         }
     }
 }
