@@ -191,3 +191,37 @@ fn errors_and_keys_are_anthropics() {
         assert!(reply.header("request-id").is_some());
     }
 }
+
+#[test]
+fn an_input_is_exact_or_does_not_look_whole() {
+    let huge = hermes_call("f", r#"{"n": 12345678901234567890123}"#);
+    let broken = hermes_call("f", &format!(r#"{{"text": "{}"bare" quotes"}}"#, "x".repeat(1100)));
+    let server = Puppet::start(Some("hermes"), &[&huge, &broken]);
+    let tools = json!({"tools": [{"name": "f", "input_schema": {"type": "object"}}]});
+    let reply = |call: &str| server.post(MESSAGES, &server.saying(&[call], tools.clone()));
+    reply(&huge).refused(200, &["12345678901234567890123"]);
+    let reply = reply(&broken).ok();
+    let input = reply["content"][0]["input"].as_object().unwrap();
+    assert!(input.keys().eq(["arguments"]) && reply["stop_reason"] == "end_turn", "{reply}");
+}
+
+#[test]
+fn the_work_of_hosted_tools_is_left_out_of_a_history_and_counted() {
+    let server = Puppet::start(Some("hermes"), &[]);
+    let blocks = json!([
+        {"type": "server_tool_use", "id": "a", "name": "web_search", "input": {}},
+        {"type": "web_search_tool_result", "tool_use_id": "a", "content": []},
+        text("Found."),
+    ]);
+    let user = json!({"role": "user", "content": "Go"});
+    let messages = json!([user, {"role": "assistant", "content": blocks}, user]);
+    let reply = server.post(MESSAGES, &request(json!({"messages": messages, "max_tokens": 1})));
+    assert_eq!((reply.status, reply.header("x-omitted-parts")), (200, Some("2")));
+
+    let tools = json!([{"type": "function", "name": "f"}]);
+    let time = json!({"type": "current_time_reminder", "id": "a", "current_time": "2026-01-01T00:00:00Z"});
+    let input = json!([{"type": "additional_tools", "tools": tools}, time, user]);
+    let reply =
+        server.post("/v1/responses", &json!({"input": input, "tools": tools, "max_output_tokens": 1}));
+    assert_eq!((reply.status, reply.header("x-omitted-parts")), (200, Some("1")));
+}

@@ -165,3 +165,11 @@ fn a_turn_ends_at_the_templates_marker_even_if_that_is_no_token() {
     let reply = server.post("/v1/messages", &server.saying(&["One<turn", "|>Two"], json!({}))).ok();
     assert_eq!(json!([reply["content"][0]["text"], reply["stop_reason"]]), json!(["One", "end_turn"]));
 }
+
+#[test]
+fn a_very_long_token_does_not_rule_out_grammars() {
+    let server = Puppet::start(Some("hermes"), &[&"x".repeat(1100)]);
+    let format = json!({"response_format": {"type": "regex", "value": "xx"}});
+    let reply = server.post("/v1/chat/completions", &request(format)).ok();
+    assert_eq!(reply["choices"][0]["message"]["content"], "xx");
+}

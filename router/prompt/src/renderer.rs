@@ -329,14 +329,16 @@ impl Renderer {
         chat: &Conversation,
         start: usize,
     ) -> Result<Rendering> {
-        let as_sent = self.try_layouts(template, chat, start);
-        if matches!(as_sent, Err(Error::Template(_)))
-            && !self.is_exact()
-            && let Some(tools) = tools::defaults::completed(&chat.tools)
-        {
-            return self.try_layouts(template, &Conversation { tools, ..chat.clone() }, start);
+        let mut outcome = self.try_layouts(template, chat, start);
+        for rewrite in [tools::defaults::completed, tools::defaults::flattened] {
+            if matches!(outcome, Err(Error::Template(_) | Error::Runaway(_)))
+                && !self.is_exact()
+                && let Some(tools) = rewrite(&chat.tools)
+            {
+                outcome = self.try_layouts(template, &Conversation { tools, ..chat.clone() }, start);
+            }
         }
-        as_sent
+        outcome
     }
 
     /// Renders the first layout that the template takes whole.

@@ -40,6 +40,17 @@ pub enum ContentBlock {
     Thinking(#[serde(deserialize_with = "nested")] ThinkingBlock),
     /// Only its author can read it.
     RedactedThinking {},
+    /// A summary that stands for earlier turns.
+    Compaction {
+        content: Option<String>,
+    },
+    /// The work of Anthropic's own servers, under this type or a like one. It is counted in `x-omitted-parts`.
+    #[serde(alias = "web_search_tool_result", alias = "web_fetch_tool_result", alias = "advisor_tool_result")]
+    #[serde(alias = "code_execution_tool_result", alias = "bash_code_execution_tool_result")]
+    #[serde(alias = "text_editor_code_execution_tool_result", alias = "tool_search_tool_result")]
+    #[serde(alias = "mcp_tool_use", alias = "mcp_tool_result", alias = "mcp_tool_listing")]
+    #[serde(alias = "container_upload", alias = "tool_addition", alias = "tool_removal", alias = "fallback")]
+    ServerToolUse {},
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -143,8 +154,8 @@ pub fn system_message(system: TextOrList<TextBlock>) -> Option<Message> {
 }
 
 impl AnthropicMessage {
-    /// Each result becomes a message of its own, and the rest follows them.
-    pub fn append_to(self, messages: &mut Vec<Message>, path: String) -> Result<()> {
+    /// Each result becomes a message of its own, and the rest follows them. Counts the blocks left out.
+    pub fn append_to(self, messages: &mut Vec<Message>, path: String) -> Result<usize> {
         let role = match self.role {
             AnthropicRole::User => Role::User,
             AnthropicRole::Assistant => Role::Assistant,
@@ -154,11 +165,11 @@ impl AnthropicMessage {
         let blocks = match self.content {
             TextOrList::Text(text) => {
                 messages.push(Message { content: Content::Text(text), ..message });
-                return Ok(());
+                return Ok(0);
             }
             TextOrList::List(blocks) => blocks,
         };
-        let (mut chunks, before) = (Vec::new(), messages.len());
+        let (mut chunks, mut omitted, before) = (Vec::new(), 0, messages.len());
         for (index, block) in blocks.into_iter().enumerate() {
             let path = format!("{}.content[{index}]", message.path);
             match (block, role) {
@@ -166,6 +177,7 @@ impl AnthropicMessage {
                     message.reasoning.get_or_insert_default().push_str(&block.thinking);
                 }
                 (ContentBlock::RedactedThinking {}, Role::Assistant) => {}
+                (ContentBlock::ServerToolUse {}, _) => omitted += 1,
                 (ContentBlock::ToolUse(ToolUseBlock { id, name, input }), Role::Assistant) => {
                     message.tool_calls.push(ToolCall { id: Some(id), name, arguments: input });
                 }
@@ -176,7 +188,7 @@ impl AnthropicMessage {
         if !chunks.is_empty() || messages.len() == before {
             messages.push(Message { content: Content::of_chunks(chunks, role), ..message });
         }
-        Ok(())
+        Ok(omitted)
     }
 }
 
@@ -204,6 +216,7 @@ impl ContentBlock {
         let line = |text: String| Chunk::Text(text + "\n");
         match self {
             Self::Text(TextBlock { text }) => chunks.push(Chunk::Text(text)),
+            Self::Compaction { content } => chunks.extend(content.map(line)),
             Self::ToolReference(reference) => chunks.push(line(reference.tool_name)),
             Self::Image(ImageBlock {
                 source: ImageBlockSource::Base64 { data: source } | ImageBlockSource::Url { url: source },
@@ -231,7 +244,7 @@ impl ContentBlock {
             Self::ToolResult(_) => {
                 return Err(Error::invalid(path, "a tool_result belongs in a user message"));
             }
-            Self::ToolUse(_) | Self::Thinking(_) | Self::RedactedThinking {} => {
+            Self::ToolUse(_) | Self::ServerToolUse {} | Self::Thinking(_) | Self::RedactedThinking {} => {
                 return Err(Error::invalid(path, "tool_use and thinking belong in an assistant message"));
             }
         }

@@ -28,12 +28,13 @@ use crate::{headers, respond, streaming};
     ))),
 )]
 pub async fn messages(handle: RequestHandle, body: Value) -> Result<Response> {
-    let ParsedMessages { chat, settings, delivery, tools } =
+    let ParsedMessages { chat, settings, delivery, tools, omitted_blocks } =
         handle.read(|pipeline| request::parse(body, Purpose::Generate, &pipeline.options)).await?;
     let header = MessageHeader::new(delivery.model, settings.length);
     let started = handle.start(Request { inputs: vec![Input::Chat(chat)], settings }).await;
     let mut run = started.map_err(|error| tools.locate(error))?;
     run.omitted_tools = tools.omitted;
+    run.prompts.iter_mut().for_each(|prompt| prompt.omitted += omitted_blocks);
     if delivery.stream {
         return streaming::respond(&DIALECT, run, MessageEncoder::new(header)).await;
     }
@@ -51,11 +52,11 @@ struct TokenCount {
     responses((status = 200, description = "The size of the prompt that it would run", body = TokenCount)),
 )]
 pub async fn count_tokens(handle: RequestHandle, body: Value) -> Result<Response> {
-    let ParsedMessages { chat, settings, tools, .. } =
+    let ParsedMessages { chat, settings, tools, omitted_blocks, .. } =
         handle.read(|pipeline| request::parse(body, Purpose::Inspect, &pipeline.options)).await?;
     let prompt = handle.inspect(Input::Chat(chat), settings).await.map_err(|error| tools.locate(error))?;
     let mut losses = HeaderMap::new();
-    headers::set_losses(&mut losses, prompt.dropped, prompt.omitted);
+    headers::set_losses(&mut losses, prompt.dropped, prompt.omitted + omitted_blocks);
     headers::set_list(&mut losses, headers::OMITTED_TOOLS, &tools.omitted);
     Ok((losses, respond::json(TokenCount { input_tokens: prompt.tokens.len() })).into_response())
 }

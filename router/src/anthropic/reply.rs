@@ -1,12 +1,13 @@
 //! An answer in Anthropic's shapes: whole, or event by event.
 
 use serde::Serialize;
-use serde_json::{Map, Value};
-use tengen_prompt::arguments_from_text;
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
+use tengen_prompt::{arguments_from_text, replace_lone_surrogates};
 use utoipa::ToSchema;
 
 use super::dialect::AnthropicError;
-use crate::blocks::{BlockKind, Blocks, Change};
+use crate::blocks::{Block, BlockKind, Blocks, Change};
 use crate::error::Error;
 use crate::pipeline::{Finish, Length, Run, Update, Usage};
 use crate::streaming::{Encoder, Frames};
@@ -42,9 +43,9 @@ pub enum ReplyBlock<'a> {
     ToolUse {
         id: &'a str,
         name: &'a str,
-        /// Those of a call that was cut off are closed where they end.
+        /// Closed where it ends, if the length limit cut it off. The text of one that is malformed is in `arguments`.
         #[schema(value_type = Object)]
-        input: Map<String, Value>,
+        input: Box<RawValue>,
     },
 }
 
@@ -118,13 +119,23 @@ impl From<Usage> for MessageUsage {
 }
 
 impl<'a> ReplyBlock<'a> {
-    fn new(kind: &'a BlockKind, text: &'a str, signature: &'a str) -> Self {
+    fn new(kind: &'a BlockKind, text: &'a str, signature: &'a str, is_at_limit: bool) -> Self {
         match kind {
             BlockKind::Reasoning => Self::Thinking { thinking: text, signature },
             BlockKind::Text => Self::Text { text },
-            BlockKind::Call { id, name } => Self::ToolUse { id, name, input: arguments_from_text(text) },
+            BlockKind::Call { id, name } => Self::ToolUse { id, name, input: input(text, is_at_limit) },
         }
     }
+}
+
+/// Whole arguments keep their own spelling, and so all the digits of a number.
+fn input(arguments: &str, is_at_limit: bool) -> Box<RawValue> {
+    serde_json::from_slice(&replace_lone_surrogates(arguments.as_bytes())).unwrap_or_else(|_| {
+        // Without a stop reason to warn it, an agent would run a call that looks whole.
+        let input: Value =
+            if is_at_limit { arguments_from_text(arguments).into() } else { json!({"arguments": arguments}) };
+        to_raw_value(&input).unwrap_or_default()
+    })
 }
 
 /// What a message says besides the answer.
@@ -140,16 +151,16 @@ impl MessageHeader {
     }
 
     pub fn message<'a>(&'a self, blocks: &'a Blocks, run: &Run) -> Message<'a> {
+        let block = |(count, block): (usize, &'a Block)| {
+            let is_at_limit = count == blocks.list.len() && blocks.finish == Some(Finish::Length);
+            ReplyBlock::new(&block.kind, &block.text, SIGNATURE, is_at_limit)
+        };
         Message {
             id: &self.id,
             kind: "message",
             role: "assistant",
             model: &self.model,
-            content: blocks
-                .list
-                .iter()
-                .map(|block| ReplyBlock::new(&block.kind, &block.text, SIGNATURE))
-                .collect(),
+            content: (1..).zip(&blocks.list).map(block).collect(),
             ending: self.ending(blocks, run),
             usage: run.usage.into(),
         }
@@ -196,7 +207,7 @@ impl Encoder for MessageEncoder {
                 Change::Opened(index) => {
                     send(MessageEvent::ContentBlockStart {
                         index,
-                        content_block: ReplyBlock::new(kind(index), "", ""),
+                        content_block: ReplyBlock::new(kind(index), "", "", true),
                     });
                 }
                 Change::Grew(index, more, _) => {

@@ -98,6 +98,7 @@ pub struct ParsedMessages {
     pub settings: Settings,
     pub delivery: Delivery,
     pub tools: Offer,
+    pub omitted_blocks: usize,
 }
 
 pub fn parse(body: Value, purpose: Purpose, limits: &RequestOptions) -> Result<ParsedMessages> {
@@ -123,8 +124,9 @@ pub fn parse(body: Value, purpose: Purpose, limits: &RequestOptions) -> Result<P
         return Err(Error::invalid("messages", "is empty; send at least one message"));
     }
     let mut messages = Vec::from_iter(fields.system.and_then(system_message));
+    let mut omitted_blocks = 0;
     for (index, message) in fields.messages.into_iter().enumerate() {
-        message.append_to(&mut messages, format!("messages[{index}]"))?;
+        omitted_blocks += message.append_to(&mut messages, format!("messages[{index}]"))?;
     }
     let mut tools = offer(fields.tools.unwrap_or_default())?;
     let chat = Chat {
@@ -141,7 +143,7 @@ pub fn parse(body: Value, purpose: Purpose, limits: &RequestOptions) -> Result<P
         keeps_system_in_place: true,
         ..Chat::default()
     };
-    Ok(ParsedMessages { chat: Box::new(chat), settings, delivery, tools })
+    Ok(ParsedMessages { chat: Box::new(chat), settings, delivery, tools, omitted_blocks })
 }
 
 fn offer(tools: Vec<AnthropicTool>) -> Result<Offer> {

@@ -14,7 +14,8 @@ use crate::json::{self, TextOrList, nested};
 pub const NO_HISTORY: &str =
     "this server keeps no history; send all the items of the conversation in `input`";
 /// Items that only OpenAI's servers can read or act on, beside the calls of their hosted tools.
-const UNREADABLE: [&str; 5] = ["compaction", "configuration_update", "mcp_", "program", "reasoning_deadline"];
+const UNREADABLE: [&str; 6] =
+    ["compaction", "configuration_update", "current_time_reminder", "mcp_", "program", "reasoning_deadline"];
 
 #[derive(Deserialize, ToSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]

@@ -21,10 +21,10 @@ use crate::pipeline::{AnswerFormat, Chat, Effort, Length, Settings, Thinking, co
 /// How many events of a stream repeat the settings.
 const MAX_ECHOES: usize = 3;
 
+/// `input` is one user message, or the whole conversation as items.
 #[derive(Deserialize, ToSchema)]
 #[schema(example = json!({"input": "Hello!", "max_output_tokens": 32}))]
 pub struct ResponsesRequest {
-    /// One user message, or the whole conversation as items.
     #[schema(value_type = TextOrList<InputItem>, inline)]
     input: TextOrList<Value>,
     /// A system message before the input.
@@ -45,6 +45,8 @@ pub struct ResponsesRequest {
     top_logprobs: Option<Integer>,
     #[schema(inline)]
     truncation: Option<Truncation>,
+    /// True starts a new turn after a last message from the assistant, which is otherwise continued.
+    add_generation_prompt: Option<bool>,
     /// Extra variables for the template.
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
@@ -122,6 +124,7 @@ pub fn parse(body: Value, limits: &RequestOptions) -> Result<ParsedResponses> {
     let mut tools = ToolList::default();
     tools.extend(&fields.tools.unwrap_or_default(), "tools", None)?;
     for (path, item) in items.iter().filter(|(_, item)| item["type"] == "additional_tools") {
+        tools.skips_repeats = true;
         tools.extend(item["tools"].as_array().map_or(&[], Vec::as_slice), &format!("{path}.tools"), None)?;
     }
     let (mut offer, callables, unenforced) = tools.finish();
@@ -136,6 +139,7 @@ pub fn parse(body: Value, limits: &RequestOptions) -> Result<ParsedResponses> {
         conversation: Conversation {
             tools: std::mem::take(&mut offer.functions),
             kwargs: fields.chat_template_kwargs.unwrap_or_default(),
+            add_generation_prompt: fields.add_generation_prompt,
             ..Conversation::new(messages)
         },
         tools: ToolSettings {

@@ -97,6 +97,8 @@ pub struct Callables(Vec<Callable>);
 /// Gathers the tools of a request.
 #[derive(Default)]
 pub struct ToolList {
+    /// A history may add a tool that is already there.
+    pub skips_repeats: bool,
     tools: Vec<(Callable, FunctionTool, String)>,
     offer: Offer,
     /// The tools whose grammar is not enforced.
@@ -135,6 +137,12 @@ impl ToolList {
                     continue;
                 }
             };
+            let is_same =
+                |known: &Callable| known.name == tool.name && known.namespace.as_deref() == namespace;
+            if self.skips_repeats && self.tools.iter().any(|(known, ..)| is_same(known)) {
+                self.with_grammar.pop_if(|index| *index == first);
+                continue;
+            }
             at_most("tools", first + 1, MAX_TOOLS, "tools or more")?;
             let (name, offered_name) = (tool.name.clone(), tool.name.clone());
             self.tools.push((

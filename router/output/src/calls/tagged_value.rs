@@ -13,7 +13,7 @@ pub(super) struct Context<'a> {
     pub tags: &'a Tags,
     /// The function's parameters that have no value yet.
     pub wanted: &'a HashSet<String>,
-    /// A grammar holds the call, and ends a value at the first closing tag that has another tag after it.
+    /// A grammar holds the call, and ends a value at the first closing tag that has a key or its end after it.
     pub enforced: bool,
     /// The reply is over.
     pub is_last: bool,
@@ -114,8 +114,10 @@ impl TaggedValue {
         let after = &text[length..];
         let end_if = |ends| if ends { Verdict::End } else { Verdict::Text };
         if context.enforced {
-            let next = if context.tags.padded { &["\n<"][..] } else { &["\n<", "<"] };
-            return Ok((end_if(ahead.first(after, next)?.is_some()), length));
+            let Some(next) = ahead.past(after, "\n")?.or((!context.tags.padded).then_some(after)) else {
+                return Ok((Verdict::Text, length));
+            };
+            return Ok((end_if(ahead.first(next, &[key, end])?.is_some()), length));
         }
 
         let after = after.trim_start();
@@ -134,7 +136,8 @@ impl TaggedValue {
             let next = outside.unwrap_or(after).trim_start();
             let is_over = context.is_last && TOOL_CALL_END.starts_with(next);
             match ahead.first(next, &[TOOL_CALL, call_opener(context.tags)])? {
-                Some(_) => Verdict::End,
+                Some(_) if is_closed || outside.is_some() => Verdict::End,
+                Some(_) => Verdict::Text,
                 None if is_over => Verdict::End,
                 None if is_closed || outside.is_some() => Verdict::Doubtful,
                 None => Verdict::Text,

@@ -11,7 +11,7 @@ use crate::grammar::{Kinds, combined_with, plain_text};
 #[derive(Default)]
 pub(crate) struct Parameters {
     named: HashMap<String, ValueEncoding>,
-    /// What `additionalProperties` allows, if it has a type.
+    /// What `additionalProperties` and `patternProperties` allow, if they have a type.
     others: Option<Kinds>,
 }
 
@@ -21,11 +21,15 @@ impl Parameters {
         let mut parameters = Self::default();
         let mut named = HashMap::new();
         let add = |known: &mut Option<Kinds>, schema| {
-            let kinds = Some(Kinds::of(schema, root)).filter(|kinds| *kinds != Kinds::ANY);
+            let kinds =
+                Some(Kinds::of(schema, root)).filter(|kinds| ![Kinds::ANY, Kinds::NONE].contains(kinds));
             *known = known.iter().copied().chain(kinds).reduce(Kinds::or);
         };
         for part in combined_with(root, root) {
             add(&mut parameters.others, &part["additionalProperties"]);
+            for (_, schema) in part["patternProperties"].as_object().into_iter().flatten() {
+                add(&mut parameters.others, schema);
+            }
             for (name, schema) in part["properties"].as_object().into_iter().flatten() {
                 add(named.entry(name).or_default(), schema);
             }

@@ -52,6 +52,8 @@ pub(super) fn named_properties<'a>(schema: &'a Value, root: &'a Value) -> Option
         names.extend(own.take(4 * MAX_MEMBERS));
         if visits == MAX_VISITS
             || names.len() >= 4 * MAX_MEMBERS
+            || schema.get("unevaluatedProperties").is_some_and(|others| *others != false)
+            || schema["$ref"].as_str().is_some_and(|reference| resolve(reference, root).is_none())
             || OPEN.iter().any(|keyword| !schema[keyword].is_null())
         {
             return None;

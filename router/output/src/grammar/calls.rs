@@ -5,9 +5,9 @@ use tengen_prompt::CallPlan;
 use tengen_prompt::formats::{ARGS, CALL_ID, CallBody, CallFormat, Notation, Tags};
 
 use super::analysis::required;
-use super::lark::{ANYTHING, Lark, MAX_UNORDERED, Member, literal};
+use super::lark::{ANYTHING, Lark, MAX_UNORDERED, Member, any_of, literal};
 use super::schema::MAX_COPIED_BYTES;
-use super::strings::{plain_text, without};
+use super::strings::{is_free_text, plain_text, without};
 use super::{Schema, literals};
 
 /// Some of GLM's models put one between tags, and some do not.
@@ -104,11 +104,20 @@ fn tagged_parameters(lark: &mut Lark, tags: &Tags, schema: &Schema) -> Option<St
             vec![format!("{end}<"), format!("{end}\n<")],
         ),
     };
-    // A text may hold any tag. It ends at the first closing tag that has another tag after it.
+    // A text's lexeme ends at the first closing tag that has another tag after it, since the lexer cannot look further.
+    // If that tag does not go on with the call, a text without bounds goes on in another lexeme.
     let ends: Vec<&str> = ends.iter().map(String::as_str).collect();
     let text_value = |lark: &mut Lark, text: &str| lark.terminal(&without(&format!("({text}) {end}"), &ends));
+    let free_text = {
+        let closing = format!("{}\n", tags.value[1]);
+        let elsewhere = any_of(&[open, tags.end, &format!("{closing}<")]);
+        let closed = without(&format!("{ANYTHING} {end} | {}", literal(&closing)), &ends);
+        let more = lark.terminal(&format!(r#"({closed}) & ("<" {ANYTHING}) & ~({elsewhere} {ANYTHING})"#));
+        format!("{} {more}*", text_value(lark, ANYTHING))
+    };
     let parameter = |(name, value): &(&String, &Value)| {
         let value = match plain_text(value, &schema.json, tags) {
+            Some(_) if is_free_text(value, &schema.json) => free_text.clone(),
             Some(text) => text_value(lark, &text),
             None => format!("{} {end}", literals::json_part(lark, schema, value)),
         };
@@ -118,7 +127,7 @@ fn tagged_parameters(lark: &mut Lark, tags: &Tags, schema: &Schema) -> Option<St
     let members: Vec<_> = properties.iter().filter(|(_, value)| **value != false).map(parameter).collect();
     let extra = takes_others.then(|| {
         let key = format!("{} {} {}", literal(open), literals::other_key(&schema.json), literal(&close));
-        format!("{} {start} {}", lark.terminal(&key), text_value(lark, ANYTHING))
+        format!("{} {start} {free_text}", lark.terminal(&key))
     });
     let optional = if members.iter().any(|member| member.required) { "" } else { "?" };
     Some(

@@ -7,8 +7,12 @@ use super::references::MAX_VISITS;
 use super::schema::{Schema, subschemas};
 
 /// The keywords that the compiler enforces only in some schemas, those that say least first.
-const FALLIBLE: [&str; 11] = [
+const FALLIBLE: [&str; 15] = [
     "multipleOf",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "minimum",
+    "maximum",
     "minLength",
     "maxLength",
     "minProperties",

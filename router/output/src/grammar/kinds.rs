@@ -1,6 +1,6 @@
 //! Which of JSON's six kinds of value a schema may accept.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::references::{MAX_VISITS, resolve};
 
@@ -8,7 +8,7 @@ use super::references::{MAX_VISITS, resolve};
 pub(crate) struct Kinds(u8);
 
 impl Kinds {
-    const NONE: Self = Self(0);
+    pub const NONE: Self = Self(0);
     pub const NULL: Self = Self(1);
     const BOOLEAN: Self = Self(2);
     const NUMBER: Self = Self(4);
@@ -61,11 +61,15 @@ impl Kinds {
     fn visit(schema: &Value, root: &Value, visits: &mut usize) -> Self {
         let Some(left) = visits.checked_sub(1) else { return Self::ANY };
         *visits = left;
+        if *schema == false || schema["not"] == true || schema["not"].as_object().is_some_and(Map::is_empty) {
+            return Self::NONE;
+        }
+        let nullable = if schema["nullable"] == true { Self::NULL } else { Self::NONE };
         let short = |keyword| schema[keyword].as_array().filter(|list| list.len() <= MAX_VISITS);
         let named = |name| Self::named(name).unwrap_or(Self::ANY);
         let mut visit = |schema| Self::visit(schema, root, visits);
         let limits = [
-            Self::named(&schema["type"]),
+            Self::named(&schema["type"]).map(|kind| kind.or(nullable)),
             short("type").and_then(|names| names.iter().map(named).reduce(Self::or)),
             schema.get("const").map(Self::of_value),
             short("enum").and_then(|values| values.iter().map(Self::of_value).reduce(Self::or)),

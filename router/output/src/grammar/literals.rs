@@ -6,7 +6,8 @@ use std::collections::HashMap;
 use serde_json::{Map, Value};
 use tengen_prompt::formats::{GEMMA_QUOTE, Notation};
 
-use super::analysis::required;
+use super::analysis::{combined_with, required};
+use super::exponents::scientific;
 use super::keywords::{children, list};
 use super::lark::{Lark, MAX_UNORDERED, Member, WHITESPACE, literal};
 use super::schema::{MAX_COPIED_BYTES, subschemas};
@@ -39,7 +40,7 @@ pub(super) fn json(lark: &mut Lark, schema: &Schema) -> String {
 }
 
 /// The compiler's own JSON has properties in the order listed, so a model that writes an optional one late could
-/// never write those before it.
+/// never write those before it. It also has no exponents in numbers with bounds.
 pub(super) fn json_part(lark: &mut Lark, schema: &Schema, part: &Value) -> String {
     let whole = schema.part(part);
     let mut all: Vec<&Value> = children(&whole["$defs"]).chain([&whole]).collect();
@@ -52,7 +53,9 @@ pub(super) fn json_part(lark: &mut Lark, schema: &Schema, part: &Value) -> Strin
         let listed = children(&object["properties"]).count();
         listed > required(object).count() && (listed > 1 || object["additionalProperties"] != false)
     };
-    let is_needed = visited == all.len() && lark.size() < MAX_RULES && all.iter().any(has_choice);
+    let is_needed = visited == all.len()
+        && lark.size() < MAX_RULES
+        && all.iter().any(|part| has_choice(part) || scientific(part).is_some());
     let own =
         is_needed.then(|| Writer::new(lark, Notation::Json, schema).write(|writer| Some(writer.value(part))));
     own.flatten().unwrap_or_else(|| lark.json(whole))
@@ -122,6 +125,7 @@ impl<'a> Writer<'a> {
         let is_leaf = || !Kinds::of(schema, &self.schema.json).overlaps(Kinds::CONTAINERS);
         if self.notation == Notation::Json
             && (is_leaf() || (subschemas(&own).is_empty() && own["$ref"].is_null()))
+            && combined_with(schema, &self.schema.json).all(|part| scientific(part).is_none())
         {
             return None;
         }
@@ -165,6 +169,9 @@ impl<'a> Writer<'a> {
         match name {
             "array" => self.array(schema),
             "object" => self.object(schema, false),
+            "number" => Some(
+                [as_json(&NUMERIC)].into_iter().chain(scientific(schema)).collect::<Vec<_>>().join(" | "),
+            ),
             _ if self.notation == Notation::Json => Some(as_json(&[&STRING[..], &NUMERIC].concat())),
             "null" => Some(self.constant(&Value::Null)),
             "boolean" => Some([true, false].map(|flag| self.constant(&flag.into())).join(" | ")),

@@ -13,6 +13,8 @@ use crate::Vocabulary;
 /// What a parser keeps for each item of its table and for each token, with the slack of its lists.
 const ITEM_BYTES: usize = 16;
 const TOKEN_BYTES: usize = 256;
+/// The trie panics on a longer token. Under a grammar, its text is written with shorter ones.
+const MAX_TRIE_DEPTH: usize = 1_023;
 /// How llguidance says that it gave up, in errors that go on to print its insides.
 const OUT_OF_WORK: [&str; 4] =
     ["Unable to determine", "fuel exhausted", "lexer configuration", "Too many items"];
@@ -29,6 +31,7 @@ impl Compiler {
         let word = |id: u32| match vocabulary.bytes(id) {
             bytes if eos.contains(&id) => [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat(),
             [TokTrie::SPECIAL_TOKEN_MARKER, ..] => Vec::new(),
+            bytes if bytes.len() > MAX_TRIE_DEPTH => Vec::new(),
             _ if vocabulary.is_special(id) && !markers.contains(&id) => Vec::new(),
             bytes => bytes.to_vec(),
         };
@@ -151,8 +154,11 @@ fn one_line(error: impl std::fmt::Display) -> String {
     let text = error.to_string();
     let cause = text.lines().find_map(|line| line.strip_prefix("error: ")).or(text.lines().next());
     let cause = cause.unwrap_or_default();
-    match OUT_OF_WORK.iter().any(|words| cause.contains(words)) {
-        true => "it is too complex; use simpler patterns and bounds".into(),
-        false => excerpt(cause, 200),
+    if OUT_OF_WORK.iter().any(|words| cause.contains(words)) {
+        "it is too complex; use simpler patterns and bounds".into()
+    } else if let Some((start, _)) = cause.split_once("Regex is empty") {
+        format!("{start}no string fits it")
+    } else {
+        excerpt(cause, 200)
     }
 }

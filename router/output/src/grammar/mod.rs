@@ -7,6 +7,7 @@ mod calls;
 mod channels;
 mod cost;
 mod diagnose;
+mod exponents;
 mod keywords;
 mod kinds;
 mod lark;

@@ -6,8 +6,6 @@ use regex_syntax::ast::parse::Parser;
 use regex_syntax::hir::Look;
 use regex_syntax::hir::literal::Extractor;
 
-use super::keywords::MAX_MEMBERS;
-
 /// The compiler's own formats give every February 29 days, and every minute 61 seconds.
 const DATE: &str = concat!(
     r"(?:(?:\d\d(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)-02-29",
@@ -16,6 +14,7 @@ const DATE: &str = concat!(
 const TIME: &str = r"\d\d:\d\d:[0-5]";
 /// A longer pattern is not searched for the names that it matches.
 const MAX_LISTED_BYTES: usize = 1024;
+const MAX_LISTED_NAMES: usize = 250;
 
 /// What a string of this `format` must match as well.
 pub(super) fn of_format(format: &str) -> Option<String> {
@@ -42,7 +41,7 @@ pub(super) fn matched_names(pattern: &str) -> Option<Vec<String>> {
     let pattern = Some(pattern).filter(|pattern| pattern.len() <= MAX_LISTED_BYTES)?;
     let parsed = ParserBuilder::new().unicode(false).build().parse(pattern).ok()?;
     let (start, end) = (parsed.properties().look_set_prefix(), parsed.properties().look_set_suffix());
-    let names = Extractor::new().limit_class(64).limit_total(MAX_MEMBERS / 4).extract(&parsed);
+    let names = Extractor::new().limit_class(64).limit_total(MAX_LISTED_NAMES).extract(&parsed);
     let names = names
         .literals()
         .filter(|_| start.contains(Look::Start) && end.contains(Look::End) && names.is_exact());

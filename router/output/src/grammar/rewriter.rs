@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 use serde_json::{Map, Value, json};
 use tengen_prompt::excerpt;
 
-use super::analysis::{Exclusion, Named, exclusion, named_properties, requires};
+use super::analysis::{Exclusion, Named, exclusion, named_properties, required, requires};
 use super::keywords::{Checked, MAX_MEMBERS, list};
 use super::references::{DEFINITIONS, pointer_step, resolve, target};
 use super::{Kinds, keywords, patterns};
@@ -133,7 +133,22 @@ impl<'a> Rewriter<'a> {
                 "propertyNames" | "additionalProperties" if keys.is_some() => continue,
                 "oneOf" if !has(&"anyOf") => self.one_of(value, parts)?,
                 "oneOf" => (name, self.list(name, value, Scope::Shared)?.into()),
-                "allOf" | "anyOf" => (name, self.list(name, value, parts)?.into()),
+                "allOf" => (name, self.all_of(value, parts)?.into()),
+                "anyOf" => (name, self.list(name, value, parts)?.into()),
+                // OpenAPI's way to allow null.
+                "type" if schema["nullable"] == true && Kinds::named(value).is_some() => {
+                    (name, json!([value, "null"]))
+                }
+                // zod gives the exact form as a pattern, often without the time zone that the format demands.
+                "format"
+                    if self.leniency != Leniency::Strict
+                        && has(&"pattern")
+                        && (value == "time" || value == "date-time") =>
+                {
+                    self.leave_out(name);
+                    continue;
+                }
+                "prefixItems" | "items" if *value == json!([]) => (name, value.clone()),
                 "prefixItems" => (name, self.list(name, value, inner)?.into()),
                 "items" if value.is_array() => (name, self.list(name, value, inner)?.into()),
                 "properties" | "patternProperties" => (name, self.map(name, value, properties)?),
@@ -271,6 +286,23 @@ impl<'a> Rewriter<'a> {
         }
         self.targets.push((place, target, scope));
         Ok(format!("{DEFINITIONS}{}", self.targets.len() - 1))
+    }
+
+    /// Generators write an intersection as closed objects, so that each forbids what the other requires.
+    fn all_of(&mut self, value: &'a Value, scope: Scope) -> Result<Vec<Value>, String> {
+        let mut parts = self.list("allOf", value, scope)?;
+        let needed: Vec<_> = list(value).iter().flat_map(required).take(MAX_MEMBERS).collect();
+        for (index, part) in parts.iter_mut().enumerate().filter(|_| self.leniency != Leniency::Strict) {
+            if part["additionalProperties"] == false
+                && part["patternProperties"].is_null()
+                && needed.iter().any(|name| part["properties"].get(name).is_none())
+            {
+                part.as_object_mut().map(|keywords| keywords.shift_remove("additionalProperties"));
+                self.unenforced
+                    .push(("additionalProperties".into(), format!("{}/allOf/{index}", self.path.join("/"))));
+            }
+        }
+        Ok(parts)
     }
 
     /// A grammar can offer alternatives, but cannot keep a value from fitting two of them. So `oneOf`

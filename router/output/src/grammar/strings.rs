@@ -30,6 +30,13 @@ pub(crate) fn plain_text(schema: &Value, root: &Value, tags: &Tags) -> Option<St
     Some(if nullable { format!(r#"({text}) | "null""#) } else { text })
 }
 
+/// Whether a schema that has a [`plain_text`] takes any text.
+pub(super) fn is_free_text(schema: &Value, root: &Value) -> bool {
+    unwrapped(schema, root)
+        .as_object()
+        .is_some_and(|keywords| keywords.keys().all(|keyword| keyword == "type"))
+}
+
 /// A terminal for the strings that fit a schema's length or its pattern, and contain none of `ends`.
 pub(super) fn bare_string(schema: &Value, ends: &[&str]) -> Option<String> {
     Some(without(&strings(schema)?, ends))
@@ -61,13 +68,14 @@ pub(super) fn length(schema: &Value) -> Option<String> {
     (schema.get("pattern").is_none() && schema.get("format").is_none()).then(|| format!("{{{least},{most}}}"))
 }
 
-/// Looks through references, and through the `anyOf` that makes a schema nullable.
+/// Looks through references, and through the `anyOf` that makes a schema nullable or optional.
 fn unwrapped<'a>(schema: &'a Value, root: &'a Value) -> &'a Value {
     let inner = |schema: &&'a Value| {
         let (keyword, value) = schema.as_object().filter(|keywords| keywords.len() == 1)?.iter().next()?;
         match (keyword.as_str(), value.as_array().map(Vec::as_slice)) {
             ("$ref", _) => resolve(value.as_str()?, root),
             ("anyOf", Some([text, null])) if null["type"] == "null" => Some(text),
+            ("anyOf", Some([Value::Bool(false), text])) => Some(text),
             _ => None,
         }
     };

@@ -140,12 +140,19 @@ fn a_value_between_tags_may_hold_them() {
         (QWEN_CODER, "<list>\n  <parameter>x</parameter>\n</list>\n</tool_call>".into(), true),
         (QWEN_CODER, "a\n</parameter>\nb\n<parameter=x>\nc".into(), true),
         (QWEN_CODER, "Start with <function=name>.".into(), true),
-        (QWEN_CODER, "\n</parameter>".into(), false),
+        (QWEN_CODER, "\n</parameter>".into(), true),
+        (
+            QWEN_CODER,
+            "<cfg>\n<parameter>\n1\n</parameter>\n<parameter>\n2\n</parameter>\n</cfg>".into(),
+            true,
+        ),
+        (QWEN_CODER, "a\n</function>\n<function=g>\nb".into(), true),
         (QWEN_CODER, "<parameter=x>\n1\n</parameter>\n<parameter=y>\n2\n</parameter>".into(), false),
         (QWEN_CODER, "End with\n</parameter>\n</function>\n</tool_call>\nand stop.".into(), false),
         (QWEN_CODER, format!("Such as:\n{0}\n{0}\nor so", example(QWEN_CODER)), false),
         (QWEN_CODER, example(QWEN_CODER), false),
         (GLM, "Close it with </arg_value> and </tool_call>.".into(), true),
+        (GLM, "<a><arg_value>1</arg_value></a></arg_value>".into(), true),
         (GLM, format!("Such as {} or so", example(GLM)), false),
     ] {
         let value: String = value;
@@ -185,6 +192,8 @@ fn a_parameter_has_its_type_wherever_the_schema_gives_it() {
         json!({"allOf": [{"$ref": "#/definitions/a"}, {"properties": {"a": {"maxLength": 9}}}], "definitions": {"a": named}}),
         json!({"anyOf": [strings(&["b"], &["b"]), named]}),
         json!({"type": "object", "additionalProperties": {"type": "string"}}),
+        json!({"patternProperties": {"^a": {"type": "string"}}, "additionalProperties": false}),
+        json!({"properties": {"a": {"anyOf": [{"not": {}}, {"type": "string"}]}}}),
     ] {
         let plan =
             calling(&BYTE_LEVEL, QWEN_CODER, &[tool("f", parameters)], ToolChoice::Auto, None).unwrap();
@@ -214,6 +223,55 @@ fn an_object_that_lists_no_properties_takes_any() {
 }
 
 #[test]
+fn a_number_with_bounds_may_have_an_exponent() {
+    let positive = json!({"type": "number", "exclusiveMinimum": 0});
+    check(positive.clone(), &["1e-7", "6.02E+23", "1e-07", "1", "0.5"], &["0", "-1e-7", "0e1", "1e-400"]);
+    check(
+        json!({"anyOf": [{"type": "number", "minimum": -1, "exclusiveMaximum": 1e-3}, {"type": "null"}]}),
+        &["-9.5e-1", "9.9e-4", "null", "0"],
+        &["1e-3", "-1.1e0"],
+    );
+    let parameters = json!({"properties": {"a": positive, "b": {"type": "integer"}}, "required": ["a", "b"]});
+    for source in NOTATIONS {
+        let call = written(source, &[("a", "1e-7"), ("b", "2")]);
+        let call = ["1e-7", "2"].iter().fold(call, |call, number| {
+            call.replace(&format!("<|\"|>{number}<|\"|>"), number).replace(&format!("\"{number}\""), number)
+        });
+        check_plan(&forcing(source, parameters.clone()), &[&call], &[&call.replace("1e", "-1e")]);
+    }
+}
+
+#[test]
+fn a_schema_that_contradicts_itself_as_generators_do_is_served() {
+    let closed = |name: &str| with_no_others(strings(&[name], &[name]));
+    for (schema, answer, left_out) in [
+        (
+            json!({"allOf": [closed("a"), closed("b")]}),
+            r#"{"a": "x", "b": "y"}"#,
+            &["additionalProperties #/allOf/0", "additionalProperties #/allOf/1"][..],
+        ),
+        (
+            json!({"type": "string", "format": "time", "pattern": "^\\d\\d:\\d\\d$"}),
+            r#""10:00""#,
+            &["format #"],
+        ),
+        (json!({"type": "number", "minimum": 5e-324}), "1", &["minimum #"]),
+    ] {
+        let plan = lenient(schema.clone()).unwrap();
+        check_plan(&plan, &[answer], &["null"]);
+        assert_eq!(unenforced(&plan), left_out);
+        let tools = [strict(tool("f", json!({"properties": {"v": schema}, "required": ["v"]})))];
+        let error = calling(&BYTE_LEVEL, HERMES, &tools, ToolChoice::Auto, None).err().unwrap().to_string();
+        assert!(!error.contains("Regex"), "{error}");
+    }
+}
+
+fn with_no_others(mut object: Value) -> Value {
+    object["additionalProperties"] = false.into();
+    object
+}
+
+#[test]
 fn a_string_may_escape_any_character() {
     check(json!({"type": "string", "maxLength": 2}), &[r#""\u00e9\ud83d\ude00""#], &[r#""\ud83d""#]);
 }
@@ -226,6 +284,11 @@ fn what_generators_emit_is_enforced() {
         &[r#"{"c":1,"b":1}"#],
         &[r#"{"a":1}"#],
     );
+    check(json!({"type": "string", "nullable": true}), &["null", r#""x""#], &["1"]);
+    for keyword in ["items", "prefixItems"] {
+        check(json!({"type": "array", keyword: [], "maxItems": 0}), &["[]"], &["[1]"]);
+    }
+    check(json!({"properties": {"a": true}, "unevaluatedProperties": true}), &[r#"{"b": 1}"#], &["1"]);
     check(json!({"type": "string", "format": "json"}), &[r#""x""#], &["1"]);
     check(json!({"type": "string", "format": "uri-reference"}), &[r#""../x""#], &[]);
     let by_colour = json!({"type": "object", "additionalProperties": {"type": "integer"},

@@ -124,8 +124,13 @@ pub(super) fn probe_capabilities(template: &mut Template, named_tokens: &Map<Str
         let turns = [(Role::User, "a"), (Role::Assistant, RESULT), (Role::User, "b"), (role, WORD)];
         Conversation::new(turns.into_iter().map(|(role, text)| Message::new(role, text)).collect())
     };
+    // A template that only checks that roles alternate takes one in the assistant's place, and not in the user's.
+    let (last, mut before_user) = (dialogue(Role::System), dialogue(Role::System));
+    before_user.messages.swap(2, 3);
     template.capabilities.takes_late_system = !template.capabilities.has_system_slot
-        && render(template, dialogue(Role::System)).is_some_and(|text| text.find(WORD) > text.find(RESULT));
+        && [last, before_user]
+            .into_iter()
+            .all(|chat| render(template, chat).is_some_and(|text| text.find(WORD) > text.find(RESULT)));
     // In channels, that marker ends a message, and the turn may go on.
     if !reasoning.is_some_and(|format| format.channels) {
         // Some templates write nothing after the last turn, and their models end it with the next one's start.

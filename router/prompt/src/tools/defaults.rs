@@ -1,4 +1,4 @@
-//! Fills in the parts of a tool definition that OpenAI lets a client omit and some templates require.
+//! Rewrites tool definitions for a template that fails on them as they were sent.
 
 use serde_json::{Value, json};
 
@@ -15,6 +15,31 @@ pub(crate) fn completed(tools: &[Value]) -> Option<Vec<Value>> {
         }
     }
     (completed != tools).then_some(completed)
+}
+
+/// The same tools, completed, with each parameter's schema moved into its description but for a plain type, if any
+/// has more. Templates that translate schemas fail on a list of types, or on a default that is no string.
+pub(crate) fn flattened(tools: &[Value]) -> Option<Vec<Value>> {
+    let completed = completed(tools).unwrap_or_else(|| tools.into());
+    let mut flattened = completed.clone();
+    let lists = flattened.iter_mut().filter_map(|tool| tool.pointer_mut("/function/parameters/properties"));
+    for property in lists.filter_map(Value::as_object_mut).flat_map(|list| list.values_mut()) {
+        let is_plain = |(keyword, value): (&String, &Value)| match value {
+            Value::Array(values) => keyword == "enum" && values.iter().all(Value::is_string),
+            _ => value.is_string(),
+        };
+        if property.as_object().is_some_and(|keywords| keywords.iter().all(is_plain)) {
+            continue;
+        }
+        let own = property.as_object_mut().and_then(|keywords| keywords.shift_remove("description"));
+        let own = own.as_ref().and_then(Value::as_str).unwrap_or_default();
+        let description = format!("{own} JSON Schema: {property}");
+        let kind = property["type"].as_str().or(property["type"][0].as_str().filter(|kind| *kind != "null"));
+        let fields =
+            kind.map(|kind| ("type", kind)).into_iter().chain([("description", description.trim_start())]);
+        *property = fields.collect();
+    }
+    (flattened != completed).then_some(flattened)
 }
 
 /// Gives an object's field, which becomes `empty` if it is absent or null.

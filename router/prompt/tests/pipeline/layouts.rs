@@ -200,3 +200,23 @@ fn tools_are_completed_only_for_a_template_that_fails_without_it() {
     assert_eq!(offer(lenient, MergeMessages::Auto).unwrap(), r#"{"name": "a"}<user>q;"#);
     assert_refused(offer(strict, Never), "description");
 }
+
+#[test]
+fn a_schema_that_a_template_fails_on_moves_into_the_description() {
+    let template = "{% for name, p in tools[0].function.parameters.properties.items() %}\
+        ({{ name + ':' + p.type + ':' + p.description + p.get('default', '') }}){% endfor %}";
+    let properties = json!({
+        "x": {"type": "string", "default": "d"},
+        "y": {"type": "integer", "description": "Y.", "default": 1},
+        "z": {"type": ["string", "null"]},
+    });
+    let tools = vec![json!({"function": {"name": "f", "parameters": {"properties": properties}}})];
+    let prompter = prompter(&format!("{template}{PLAIN}"), PromptOptions::default());
+    assert_eq!(
+        render(&prompter, Conversation { tools, ..chat("u:q") }).unwrap(),
+        concat!(
+            r#"(x:string:d)(y:integer:Y. JSON Schema: {"type":"integer","default":1})"#,
+            r#"(z:string:JSON Schema: {"type":["string","null"]})<user>q;"#
+        )
+    );
+}
