@@ -69,8 +69,8 @@ fn a_sharded_and_quantized_model_takes_drafts() {
 #[test]
 fn a_crowd_leaves_the_draft_model_idle() {
     let server = drafting("tiny-llama", "tiny-llama").start();
-    let prompts = Vec::from_iter((0..16).map(|theme| tokens(theme, 20)));
-    complete(&server, &completion(json!(prompts), 60, json!({"temperature": 0})));
+    // Choices arrive together. Of several prompts, one may run alone for a step, and get a draft.
+    complete(&server, &completion(json!(tokens(0, 20)), 60, json!({"temperature": 1, "seed": 1, "n": 16})));
     assert_eq!(metric(&server, DRAFTED), 0);
     assert_eq!(server.metric("tengen_batch_draft_duration_count").unwrap_or(0.0), 0.0);
 }
