@@ -278,7 +278,8 @@ class AllDialects(Clients):
         reply = ollama.ChatResponse.model_validate(
             self.openai.post(f"{self.url}/api/chat", body=body, cast_to=object)
         )
-        self.assertEqual(reply.message.content, text)
+        self.assertEqual((reply.prompt_eval_count, reply.message.content), (tokens, text))
+        print(f"a prompt of {tokens} tokens in each dialect")
 
 
 class Pictures(Clients):
