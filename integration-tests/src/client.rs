@@ -149,6 +149,12 @@ impl Iterator for Events {
     }
 }
 
+/// `body` with the fields of `more` put in.
+pub fn with(mut body: Value, more: Value) -> Value {
+    body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    body
+}
+
 fn event(line: &str) -> Option<Value> {
     let data = line.strip_prefix("data:").unwrap_or(line).trim();
     (!data.is_empty() && !line.starts_with(':') && !line.starts_with("event:") && data != "[DONE]")

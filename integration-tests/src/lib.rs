@@ -24,7 +24,7 @@ use std::{
 };
 
 pub use by_hand::Group;
-pub use client::{Client, Events, Reply};
+pub use client::{Client, Events, Reply, with};
 pub use files::{
     SMOLLM2, SMOLVLM, binary, copy_model, data_url, edit_config, fixture, hub_model,
     tiny_with_real_vocabulary,

@@ -12,7 +12,7 @@ mod tgi;
 use std::sync::LazyLock;
 
 use serde_json::{Value, json};
-use tengen_integration_tests::{Launch, SMOLLM2, Server, fixture, hub_model};
+use tengen_integration_tests::{Launch, SMOLLM2, Server, fixture, hub_model, with};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
@@ -25,12 +25,6 @@ static TINY: LazyLock<Server> = LazyLock::new(|| tiny(&["--max-total-tokens", "2
 
 fn tiny(flags: &[&str]) -> Server {
     Launch::model(fixture("tiny-llama")).args(flags).start()
-}
-
-/// `body` with the fields of `more` put in.
-fn with(mut body: Value, more: Value) -> Value {
-    body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
-    body
 }
 
 /// A short greedy chat.

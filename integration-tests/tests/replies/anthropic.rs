@@ -2,9 +2,9 @@
 
 use reqwest::Method;
 use serde_json::{Value, json};
-use tengen_integration_tests::{Launch, Reply, fixture};
+use tengen_integration_tests::{Launch, Reply, fixture, with};
 
-use crate::puppet::{Puppet, hermes_call, request, types, with};
+use crate::puppet::{Puppet, hermes_call, request, types};
 
 const MESSAGES: &str = "/v1/messages?beta=true";
 const THOUGHT: &str = "<think>Let me see.</think>";

@@ -6,11 +6,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use tengen_integration_tests::{Launch, Reply, copy_model, fixture};
 
-use crate::puppet::{CHAT, END, Puppet, hermes_call, request};
-
-fn tool(name: &str, parameters: Value) -> Value {
-    json!({"type": "function", "function": {"name": name, "parameters": parameters}})
-}
+use crate::puppet::{CHAT, END, Puppet, hermes_call, request, tool};
 
 #[test]
 fn nothing_is_left_in_a_thought_or_stopped_by_one() {

@@ -5,7 +5,7 @@ use std::{fs, ops::Deref};
 
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
-use tengen_integration_tests::{Launch, Server, copy_model, fixture};
+use tengen_integration_tests::{Launch, Server, copy_model, fixture, with};
 
 pub const CHAT: &str = "/v1/chat/completions";
 
@@ -122,9 +122,8 @@ pub fn request(fields: Value) -> Value {
     )
 }
 
-pub fn with(mut body: Value, fields: Value) -> Value {
-    body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-    body
+pub fn tool(name: &str, parameters: Value) -> Value {
+    json!({"type": "function", "function": {"name": name, "parameters": parameters}})
 }
 
 /// The `type` of each, without `prefix`, between spaces.

@@ -1,18 +1,15 @@
 //! OpenAI's Responses API.
 
 use serde_json::{Value, json};
+use tengen_integration_tests::with;
 
-use crate::puppet::{Puppet, hermes_call, types, with};
+use crate::puppet::{Puppet, hermes_call, tool, types};
 
 const RESPONSES: &str = "/v1/responses";
 const THOUGHT: &str = "<think>Let me see.</think>";
 
 fn function(name: &str) -> Value {
     json!({"type": "function", "name": name, "parameters": {"type": "object"}})
-}
-
-fn chat_tool(name: &str, parameters: Value) -> Value {
-    json!({"type": "function", "function": {"name": name, "parameters": parameters}})
 }
 
 fn usage(usage: &Value) -> [u64; 2] {
@@ -62,7 +59,7 @@ fn events_come_in_order_and_the_items_go_back_as_one_turn() {
     let [thought, text, call] = [0, 1, 2].map(|index| &whole["output"][index]);
     let id = &call["call_id"];
     let calls = json!([{"id": id, "function": {"name": "look", "arguments": {"a": 1}}}]);
-    let chat = json!({"tools": [chat_tool("look", json!({"type": "object"}))], "messages": [
+    let chat = json!({"tools": [tool("look", json!({"type": "object"}))], "messages": [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "Go"},
         {"role": "assistant", "reasoning_content": "Let me see.", "content": "Wait.", "tool_calls": calls},
@@ -139,10 +136,9 @@ fn namespaces_custom_tools_and_hosted_tools() {
     );
 
     let input = json!({"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]});
-    let mut offered = Vec::from(
-        ["mail__send", "read", "chat__send"].map(|name| chat_tool(name, json!({"type": "object"}))),
-    );
-    offered.push(chat_tool("patch", input));
+    let mut offered =
+        Vec::from(["mail__send", "read", "chat__send"].map(|name| tool(name, json!({"type": "object"}))));
+    offered.push(tool("patch", input));
     let chat = json!({"tools": offered, "messages": [{"role": "assistant", "content": lines.concat()}]});
     server.check_same_prompt(chat, RESPONSES, json!({"input": output, "tools": tools}), usage);
 

@@ -3,16 +3,14 @@
 use std::{path::Path, thread};
 
 use serde_json::{Value, json};
-use tengen_integration_tests::{Launch, Server};
+use tengen_integration_tests::{Launch, Server, with};
 
 use crate::{RUNNING, metric, tokens, wait_for_metric};
 
 pub const NO_DRAFTS: [&str; 2] = ["--speculate", "0"];
 
 pub fn completion(prompt: Value, max_tokens: u32, settings: Value) -> Value {
-    let mut body = json!({"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": true, "logprobs": 3});
-    body.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
-    body
+    with(json!({"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": true, "logprobs": 3}), settings)
 }
 
 pub fn complete(server: &Server, body: &Value) -> Value {

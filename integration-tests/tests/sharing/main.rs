@@ -14,7 +14,7 @@ use std::env;
 
 use reqwest::Method;
 use serde_json::{Value, json};
-use tengen_integration_tests::{Client, Launch, Reply, costly::Size, fixture, wait_for_metric};
+use tengen_integration_tests::{Client, Launch, Reply, costly::Size, fixture, wait_for_metric, with};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
@@ -31,10 +31,7 @@ fn tiny() -> Launch {
 
 /// A greedy chat of one token, with `fields` added.
 fn chat(fields: Value) -> Value {
-    let mut chat =
-        json!({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "temperature": 0});
-    chat.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-    chat
+    with(json!({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "temperature": 0}), fields)
 }
 
 fn post_as(server: &Client, key: &str, path: &str, body: &Value) -> Reply {

@@ -10,9 +10,9 @@ use crate::error::{Error, Result};
 use crate::json::{self, TextOrList};
 use crate::offer::{Offer, cannot_force};
 use crate::openai::sampling::{Delivery, SamplingFields, refuse_foreign_fields};
-use crate::openai::tools::function;
+use crate::openai::tools::FunctionDefinition;
 use crate::options::RequestOptions;
-use crate::pipeline::{AnswerFormat, Chat, Effort, Purpose, Settings, Thinking};
+use crate::pipeline::{AnswerFormat, Chat, Purpose, ReasoningEffort, Settings, Thinking};
 
 #[derive(Deserialize, ToSchema)]
 #[schema(example = json!({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}))]
@@ -80,7 +80,7 @@ enum ThinkingConfig {
 
 #[derive(Default, Deserialize, ToSchema)]
 struct OutputConfig {
-    effort: Option<Effort>,
+    effort: Option<ReasoningEffort>,
     format: Option<OutputFormat>,
 }
 
@@ -162,8 +162,9 @@ fn offer(tools: Vec<AnthropicTool>) -> Result<Offer> {
             (Some(kind), name, _) if kind != "custom" => offer.omit(name.as_deref().unwrap_or(kind)),
             (_, None, _) => return Err(Error::invalid("name", "is missing").at(path)),
             (_, _, None) => return Err(Error::invalid("input_schema", "is missing").at(path)),
-            (_, Some(name), schema) => {
-                offer.add(function(&name, description, schema, strict), path, "input_schema")
+            (_, Some(name), parameters) => {
+                let function = FunctionDefinition { name, description, parameters, strict };
+                offer.add(function.into_tool(), path, "input_schema");
             }
         }
     }

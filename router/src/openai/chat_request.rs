@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::json;
 use crate::numbers::Integer;
 use crate::options::RequestOptions;
-use crate::pipeline::{Chat, Effort, Settings, Thinking};
+use crate::pipeline::{Chat, ReasoningEffort, Settings, Thinking};
 
 #[derive(Deserialize, ToSchema)]
 #[schema(example = json!({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}))]
@@ -38,7 +38,7 @@ pub struct ChatRequest {
     logprobs: Option<bool>,
     top_logprobs: Option<Integer>,
     /// Reaches the template under this name, and as `enable_thinking` (false for `none`).
-    reasoning_effort: Option<Effort>,
+    reasoning_effort: Option<ReasoningEffort>,
     /// `{"effort": …}` or `{"enabled": …}`. A model that cannot think ignores it, and the next two.
     #[schema(value_type = Option<Object>)]
     reasoning: Option<Value>,

@@ -20,16 +20,15 @@ pub struct Tool {
     function: FunctionDefinition,
 }
 
-#[derive(ToSchema)]
-#[expect(dead_code, reason = "it only gives the schema")]
-struct FunctionDefinition {
-    name: String,
-    description: Option<String>,
+#[derive(Deserialize, ToSchema)]
+pub struct FunctionDefinition {
+    pub name: String,
+    pub description: Option<String>,
     /// A JSON Schema of the arguments.
     #[schema(value_type = Option<Object>)]
-    parameters: Option<Value>,
-    /// The arguments always fit it, and a keyword that cannot be enforced is refused.
-    strict: Option<bool>,
+    pub parameters: Option<Value>,
+    /// The arguments always fit it, and a keyword that cannot be enforced is refused. False by default.
+    pub strict: Option<bool>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -80,22 +79,18 @@ fn allowed_tag() -> ObjectBuilder {
     one_of(&["allowed_tools"])
 }
 
-/// A tool of another dialect, in the form that templates know.
-pub fn function(
-    name: &str,
-    description: Option<String>,
-    parameters: Option<Value>,
-    strict: Option<bool>,
-) -> Value {
-    let strict = strict.filter(|strict| *strict).map(Value::from);
-    let fields = [
-        ("name", Some(name.into())),
-        ("description", description.map(Value::from)),
-        ("parameters", parameters),
-        ("strict", strict),
-    ];
-    let function: Value = fields.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
-    json!({"type": "function", "function": function})
+impl FunctionDefinition {
+    /// The tool in the form that templates know.
+    pub fn into_tool(self) -> Value {
+        let fields = [
+            ("name", Some(self.name.into())),
+            ("description", self.description.map(Value::from)),
+            ("parameters", self.parameters),
+            ("strict", self.strict.filter(|strict| *strict).map(Value::from)),
+        ];
+        let function: Value = fields.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+        json!({"type": "function", "function": function})
+    }
 }
 
 /// TGI also takes a function's schema under the name `arguments`.

@@ -41,7 +41,7 @@ pub use self::request::{
     at_most, count,
 };
 pub use self::run::Run;
-pub use self::thinking::{Effort, Thinking};
+pub use self::thinking::{ReasoningEffort, Thinking};
 pub use self::token_list::{TokenList, TokenView};
 pub use self::update::{End, Finish, Update, Usage};
 use self::workers::Workers;

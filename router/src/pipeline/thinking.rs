@@ -7,13 +7,12 @@ use utoipa::ToSchema;
 #[derive(Clone, Copy, Default)]
 pub struct Thinking {
     pub enabled: Option<bool>,
-    pub effort: Option<Effort>,
+    pub effort: Option<ReasoningEffort>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, serde::Serialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
-#[schema(as = ReasoningEffort)]
-pub enum Effort {
+pub enum ReasoningEffort {
     None,
     Minimal,
     Low,
@@ -26,7 +25,7 @@ pub enum Effort {
 impl Thinking {
     /// Sets the template's variables, unless the request has.
     pub fn apply(self, kwargs: &mut Map<String, Value>) {
-        let by_effort = self.effort.map(|effort| effort != Effort::None);
+        let by_effort = self.effort.map(|effort| effort != ReasoningEffort::None);
         if let Some(enabled) = self.enabled.or(by_effort) {
             kwargs.entry("enable_thinking").or_insert(enabled.into());
             if Some(enabled) == by_effort {

@@ -16,7 +16,7 @@ use crate::numbers::Integer;
 use crate::offer::Offer;
 use crate::openai::sampling::{SamplingFields, refuse_foreign_fields};
 use crate::options::RequestOptions;
-use crate::pipeline::{AnswerFormat, Chat, Effort, Length, Settings, Thinking, count};
+use crate::pipeline::{AnswerFormat, Chat, Length, ReasoningEffort, Settings, Thinking, count};
 
 /// How many events of a stream repeat the settings.
 const MAX_ECHOES: usize = 3;
@@ -76,7 +76,7 @@ enum TextFormat {
 /// A model that cannot think ignores it.
 #[derive(Deserialize, ToSchema)]
 struct ReasoningConfig {
-    effort: Option<Effort>,
+    effort: Option<ReasoningEffort>,
 }
 
 #[derive(Deserialize, ToSchema, PartialEq)]

@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use crate::error::{Error, Result};
 use crate::json::{self, nested};
 use crate::offer::{Offer, cannot_force};
-use crate::openai::tools::function;
+use crate::openai::tools::FunctionDefinition;
 use crate::pipeline::{MAX_TOOLS, at_most};
 
 /// The one parameter of a custom tool.
@@ -20,22 +20,12 @@ const MAX_NAMESPACE_BYTES: usize = 128;
 #[derive(Deserialize, ToSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ResponseTool {
-    Function(#[serde(deserialize_with = "nested")] FunctionTool),
+    Function(#[serde(deserialize_with = "nested")] FunctionDefinition),
     Custom(#[serde(deserialize_with = "nested")] CustomTool),
     Namespace(#[serde(deserialize_with = "nested")] NamespaceTool),
     /// Any other type is left out, and named in `x-omitted-tools`.
     #[serde(other, rename = "web_search")]
     Hosted,
-}
-
-#[derive(Deserialize, ToSchema)]
-pub struct FunctionTool {
-    name: String,
-    description: Option<String>,
-    #[schema(value_type = Option<Object>)]
-    parameters: Option<Value>,
-    /// False by default.
-    strict: Option<bool>,
 }
 
 /// It is offered as a function of one string.
@@ -87,6 +77,8 @@ pub struct Callable {
     pub namespace: Option<String>,
     pub name: String,
     pub is_custom: bool,
+    /// It has a grammar, which is not enforced.
+    has_grammar: bool,
     /// What the model calls it.
     offered_name: String,
 }
@@ -99,10 +91,8 @@ pub struct Callables(Vec<Callable>);
 pub struct ToolList {
     /// A history may add a tool that is already there.
     pub skips_repeats: bool,
-    tools: Vec<(Callable, FunctionTool, String)>,
+    tools: Vec<(Callable, FunctionDefinition, String)>,
     offer: Offer,
-    /// The tools whose grammar is not enforced.
-    with_grammar: Vec<usize>,
 }
 
 impl ToolList {
@@ -110,12 +100,11 @@ impl ToolList {
     pub fn extend(&mut self, tools: &[Value], path: &str, namespace: Option<&str>) -> Result<()> {
         for (index, sent) in tools.iter().enumerate() {
             let (path, first) = (format!("{path}[{index}]"), self.tools.len());
-            let (tool, is_custom) = match json::read(sent).map_err(|error| error.at(&path))? {
-                ResponseTool::Function(tool) => (tool, false),
+            let (tool, is_custom, has_grammar) = match json::read(sent).map_err(|error| error.at(&path))? {
+                ResponseTool::Function(tool) => (tool, false, false),
                 ResponseTool::Custom(tool) => {
-                    self.with_grammar
-                        .extend(matches!(tool.format, Some(CustomFormat::Grammar { .. })).then_some(first));
-                    (tool.into_function(), true)
+                    let has_grammar = matches!(tool.format, Some(CustomFormat::Grammar { .. }));
+                    (tool.into_function(), true, has_grammar)
                 }
                 ResponseTool::Namespace(_) if namespace.is_some() => {
                     return Err(Error::invalid(path, "a namespace cannot hold another"));
@@ -140,13 +129,18 @@ impl ToolList {
             let is_same =
                 |known: &Callable| known.name == tool.name && known.namespace.as_deref() == namespace;
             if self.skips_repeats && self.tools.iter().any(|(known, ..)| is_same(known)) {
-                self.with_grammar.pop_if(|index| *index == first);
                 continue;
             }
             at_most("tools", first + 1, MAX_TOOLS, "tools or more")?;
             let (name, offered_name) = (tool.name.clone(), tool.name.clone());
             self.tools.push((
-                Callable { namespace: namespace.map(String::from), name, is_custom, offered_name },
+                Callable {
+                    namespace: namespace.map(String::from),
+                    name,
+                    is_custom,
+                    has_grammar,
+                    offered_name,
+                },
                 tool,
                 path,
             ));
@@ -159,20 +153,16 @@ impl ToolList {
         let mut counts = HashMap::<String, usize>::new();
         self.tools.iter().for_each(|(_, tool, _)| *counts.entry(tool.name.clone()).or_default() += 1);
         let mut callables = Vec::new();
-        for (mut callable, FunctionTool { name, description, parameters, strict }, path) in self.tools {
-            if counts[&name] > 1 {
-                callable.offered_name = qualified(callable.namespace.as_deref(), &name);
+        for (mut callable, mut function, path) in self.tools {
+            if counts[&function.name] > 1 {
+                function.name = qualified(callable.namespace.as_deref(), &function.name);
+                callable.offered_name = function.name.clone();
             }
-            self.offer.add(
-                function(&callable.offered_name, description, parameters, strict),
-                path,
-                "parameters",
-            );
+            self.offer.add(function.into_tool(), path, "parameters");
             callables.push(callable);
         }
-        let unenforced =
-            self.with_grammar.iter().map(|&index| format!("format at {}#", callables[index].offered_name));
-        let unenforced = unenforced.collect();
+        let with_grammar = callables.iter().filter(|tool| tool.has_grammar);
+        let unenforced = with_grammar.map(|tool| format!("format at {}#", tool.offered_name)).collect();
         (self.offer, Callables(callables), unenforced)
     }
 }
@@ -182,14 +172,14 @@ fn qualified(namespace: Option<&str>, name: &str) -> String {
 }
 
 impl CustomTool {
-    fn into_function(self) -> FunctionTool {
+    fn into_function(self) -> FunctionDefinition {
         let mut input = json!({"type": "string"});
         if let Some(CustomFormat::Grammar { syntax, definition }) = self.format {
             input["description"] = format!("Must match this {syntax} grammar:\n{definition}").into();
         }
         let parameters =
             json!({"type": "object", "properties": {CUSTOM_INPUT: input}, "required": [CUSTOM_INPUT]});
-        FunctionTool {
+        FunctionDefinition {
             name: self.name,
             description: self.description,
             parameters: Some(parameters),

@@ -3,7 +3,8 @@
 use serde_json::{Map, Number, Value};
 use tengen_prompt::excerpt;
 
-use super::{Kinds, patterns};
+use super::kinds::{Kinds, allows_anything};
+use super::patterns;
 
 /// Keywords that constrain a value in a way that a grammar cannot.
 const UNSUPPORTED: [&str; 12] = [
@@ -105,11 +106,6 @@ pub(super) fn check(keyword: &str, value: &Value, kinds: Kinds) -> Result<Checke
         )),
         _ => Ok(Idle),
     }
-}
-
-/// Whether every value fits a schema, as far as one look can tell.
-pub(super) fn allows_anything(schema: &Value) -> bool {
-    *schema == true || schema.as_object().is_some_and(Map::is_empty)
 }
 
 /// The keys that a schema of `propertyNames` lists. pydantic lists numbers for keys that are their digits.

@@ -61,7 +61,7 @@ impl Kinds {
     fn visit(schema: &Value, root: &Value, visits: &mut usize) -> Self {
         let Some(left) = visits.checked_sub(1) else { return Self::ANY };
         *visits = left;
-        if *schema == false || schema["not"] == true || schema["not"].as_object().is_some_and(Map::is_empty) {
+        if *schema == false || allows_anything(&schema["not"]) {
             return Self::NONE;
         }
         let nullable = if schema["nullable"] == true { Self::NULL } else { Self::NONE };
@@ -80,4 +80,9 @@ impl Kinds {
         ];
         limits.into_iter().flatten().fold(Self::ANY, Self::and)
     }
+}
+
+/// Whether every value fits a schema, as far as one look can tell.
+pub(super) fn allows_anything(schema: &Value) -> bool {
+    *schema == true || schema.as_object().is_some_and(Map::is_empty)
 }

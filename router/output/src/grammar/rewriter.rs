@@ -9,6 +9,7 @@ use tengen_prompt::excerpt;
 
 use super::analysis::{Exclusion, Named, exclusion, named_properties, required, requires};
 use super::keywords::{Checked, MAX_MEMBERS, list};
+use super::kinds::allows_anything;
 use super::references::{DEFINITIONS, pointer_step, resolve, target};
 use super::{Kinds, keywords, patterns};
 
@@ -95,7 +96,7 @@ impl<'a> Rewriter<'a> {
         let keywords = match schema {
             Value::Bool(_) => return Ok(schema.clone()),
             // zod's way to write `undefined` and `never`.
-            _ if keywords::allows_anything(&schema["not"]) => return Ok(false.into()),
+            _ if allows_anything(&schema["not"]) => return Ok(false.into()),
             Value::Object(keywords) => keywords,
             _ => {
                 let found = excerpt(&schema.to_string(), 60);
@@ -236,8 +237,7 @@ impl<'a> Rewriter<'a> {
                 };
             }
         }
-        rewritten
-            .retain(|keyword, value| keyword != "patternProperties" || !keywords::allows_anything(value));
+        rewritten.retain(|keyword, value| keyword != "patternProperties" || !allows_anything(value));
         Ok(())
     }
 
