@@ -126,7 +126,6 @@ impl Telemetry {
     pub fn observe(&mut self, scheduler: &Scheduler) {
         if let Some((method, [whole, forward, sample])) = self.unrecorded.take() {
             let steps = &self.steps[method as usize];
-            steps.succeeded.increment(1);
             steps.whole.record(whole);
             steps.forward.record(forward);
             steps.sample.record(sample);
@@ -148,8 +147,9 @@ impl Telemetry {
         method
     }
 
-    /// Recording waits for `observe`, when the shards are at work again.
+    /// A step is counted before the next is sent. Its durations wait for `observe`, when the shards are at work again.
     pub fn finish(&mut self, method: Method, sampled: &Sampled, elapsed: Duration) {
+        self.steps[method as usize].succeeded.increment(1);
         let [forward, sample] = [sampled.forward_nanos, sampled.sample_nanos].map(Duration::from_nanos);
         self.unrecorded = Some((method, [elapsed, forward, sample]));
     }
