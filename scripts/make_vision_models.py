@@ -47,7 +47,14 @@ def write_json(path: Path, value: Json) -> None:
 
 def draw_pictures() -> None:
     random = np.random.default_rng(0)
-    for name, size in {"wide": (470, 150), "tall": (131, 353), "square": (400, 400)}.items():
+    sizes = {
+        "wide": (470, 150),
+        "tall": (131, 353),
+        "square": (400, 400),
+        "tiny": (5, 3),
+        "broad": (700, 301),
+    }
+    for name, size in sizes.items():
         blocks = Image.fromarray(random.integers(0, 256, (7, 9, 3), dtype=np.uint8))
         blocks.resize(size, Image.Resampling.NEAREST).save(PICTURES / f"{name}.png", optimize=True)
 
@@ -136,16 +143,19 @@ def make(name: str, config: Json, decoder: str, images: Json, processor: Json, o
     record(name, processor)
 
 
+def text(words: str) -> Json:
+    return {"type": "text", "text": words}
+
+
+def image(name: str, detail: str = "auto") -> Json:
+    return {"type": "image_url", "image_url": {"url": f"{name}.png", "detail": detail}}
+
+
+def turn(role: str, *content: Json) -> Json:
+    return {"role": role, "content": list(content)}
+
+
 def conversations(llava: bool) -> list[list[Json]]:
-    def text(words: str) -> Json:
-        return {"type": "text", "text": words}
-
-    def image(name: str, detail: str = "auto") -> Json:
-        return {"type": "image_url", "image_url": {"url": f"{name}.png", "detail": detail}}
-
-    def turn(role: str, *content: Json) -> Json:
-        return {"role": role, "content": list(content)}
-
     chats = [[turn("user", text("Whats in this image?"), image(name))] for name in ("wide", "tall", "square")]
     first = turn("user", text("Compare"), image("tall"), text(" and "), image("wide"))
     chats.append(

@@ -12,7 +12,7 @@ use crate::hub::Wanted;
 use crate::model::{self, ModelOptions};
 
 /// The shards' flags that describe the served model alone.
-pub const WITHHELD_FLAGS: [&str; 3] = ["quantize", "rope_scaling", "rope_factor"];
+pub const WITHHELD_FLAGS: [&str; 4] = ["quantize", "rope_scaling", "rope_factor", "text_only"];
 
 #[derive(Args)]
 pub struct DraftOptions {
@@ -42,7 +42,13 @@ pub fn find(
     shard: &ShardOptions,
     served: &Path,
 ) -> anyhow::Result<PathBuf> {
-    let shard = ShardOptions { quantize: None, rope_scaling: None, rope_factor: None, ..shard.clone() };
+    let shard = ShardOptions {
+        quantize: None,
+        rope_scaling: None,
+        rope_factor: None,
+        text_only: true,
+        ..shard.clone()
+    };
     let check = |config: &str| tengen_shard::check(config, 1, &shard);
     let folder = fetch(id, options, Wanted::Cached, &check)?;
     same_tokenizer(&folder, served)

@@ -84,7 +84,7 @@ pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
         let mut router = child("router", &folder);
         if let Some(folder) = &draft_folder {
             let (mut shard, socket) = (child("shard", folder), scratch.path().join("draft"));
-            shard.arg(path_flag("--socket", &socket)).env_remove("API_KEY");
+            shard.arg(path_flag("--socket", &socket)).arg("--text-only").env_remove("API_KEY");
             forward_except::<ShardOptions>(matches, &mut shard, &draft::WITHHELD_FLAGS);
             supervisor.spawn(Role::DraftModel, shard, &scratch)?;
             router.arg(path_flag("--draft-socket", &socket));

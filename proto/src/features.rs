@@ -1,13 +1,13 @@
-//! How a picture's tiles become a number of features. Router and shard both count with this.
+//! How a picture's tiles or patches become a number of features. Router and shard both count with this.
 
 use std::ops::Range;
 
-use crate::ImageChunk;
+use crate::{ImageChunk, PatchGrid};
 
 /// How a model strings the features of its tiles together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FeatureLayout {
-    /// Idefics3: tile after tile, each with this many features.
+    /// Idefics3 and Gemma 3: tile after tile, each with this many features.
     Tiles { per_tile: usize },
     /// LLaVA-NeXT: the overview's `side` x `side` features, then the rows of the whole grid without
     /// its padding, each ended by a newline feature. An overview alone is ended by one newline.
@@ -25,6 +25,23 @@ impl FeatureLayout {
                 side * side + rows.len() * (columns.len() + 1)
             }
         }
+    }
+}
+
+impl PatchGrid {
+    /// The rows and columns of its features.
+    pub fn merged(&self) -> (usize, usize) {
+        let merge = self.merge.max(1);
+        ((self.rows / merge) as usize, (self.columns / merge) as usize)
+    }
+
+    pub fn features(&self) -> usize {
+        self.merged().0 * self.merged().1
+    }
+
+    /// With M-RoPE, how many fewer positions than tokens the picture takes.
+    pub fn rope_lag(&self) -> usize {
+        self.features().saturating_sub(self.merged().0.max(self.merged().1))
     }
 }
 

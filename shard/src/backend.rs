@@ -16,6 +16,7 @@ use crate::ops::tuned::Tuned;
 use crate::options::{ActivationBits, KvCacheType, ShardOptions};
 use crate::sampling;
 use crate::split::Split;
+use crate::vision::VisionConfig;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum WeightKind {
@@ -29,7 +30,7 @@ pub enum WeightKind {
 pub fn choose(
     opened: &Opened,
     options: &ShardOptions,
-    config: &Config,
+    (config, vision): (&Config, Option<&VisionConfig>),
     split: Split,
     weights: WeightKind,
 ) -> Result<Box<dyn Ops>> {
@@ -37,7 +38,7 @@ pub fn choose(
     let byte_cache = options.kv_cache_dtype == KvCacheType::Int8;
     let portable = Portable { byte_cache, ..Portable::new(opened.device.clone(), opened.dtype, threads) };
     Ok(match &opened.gpu {
-        Some(gpu) => on_gpu(gpu, portable, options, config, split, weights != WeightKind::Floats)?,
+        Some(gpu) => on_gpu(gpu, portable, options, (config, vision), split, weights != WeightKind::Floats)?,
         None if options.disable_custom_kernels => Box::new(portable),
         None => {
             let bits = match (options.activation_bits, weights) {
@@ -56,14 +57,15 @@ fn on_gpu(
     gpu: &Rc<Gpu>,
     portable: Portable,
     options: &ShardOptions,
-    config: &Config,
+    (config, vision): (&Config, Option<&VisionConfig>),
     split: Split,
     quantized: bool,
 ) -> Result<Box<dyn Ops>> {
     let Layout { pools, states, .. } = Layout::new(config, split);
     let mut routings = Vec::from_iter(config.layers.iter().filter_map(|layer| layer.feed_forward.routing));
     routings.dedup();
-    let shapes = Shapes { pools, states, routings, quantized };
+    let shapes =
+        Shapes { pools, tower: vision.map(|vision| vision.cache_shape(split)), states, routings, quantized };
     let passes = |checked: Result<()>, instead: &str, flag: &str| -> Result<bool> {
         let Err(error) = checked else { return Ok(true) };
         // Some faults leave a context unusable.

@@ -2,12 +2,9 @@
 
 use tengen_proto::{BLOCK_TOKENS, CacheGroup, CacheKind};
 
-use crate::config::{Config, MixerConfig, RecurrentConfig};
+use crate::config::{Config, ImageAttention, MixerConfig, RecurrentConfig};
 use crate::ops::{KvKind, KvShape, ScanShape, StateShape};
 use crate::split::{Heads, Split};
-
-/// Attention is sharp if its scale is this many times the usual one. Gemma 4's is 16 times and more.
-const SHARP_SCALE: f32 = 2.0;
 
 #[derive(Default)]
 pub struct Layout {
@@ -45,11 +42,13 @@ impl Layout {
                 MixerConfig::Attention(attention) => match attention.shared_with {
                     Some(source) => layout.places[source],
                     None => {
-                        let window = attention.window.filter(|window| *window < config.context_length);
+                        // A window that never slides is left out, unless it decides how images attend.
+                        let marks_layers = config.image_attention == ImageAttention::WindowLayers;
+                        let window =
+                            attention.window.filter(|window| marks_layers || *window < config.context_length);
                         layout.window = layout.window.or(window);
                         let heads = split.heads(attention.heads, attention.kv_heads);
-                        let sharp = attention.scale * (attention.head_dim as f32).sqrt() >= SHARP_SCALE;
-                        let kind = if sharp { KvKind::Sharp } else { KvKind::Plain };
+                        let kind = KvKind::for_scale(attention.scale, attention.head_dim);
                         layout.add_paged(heads, attention.head_dim, window, kind)
                     }
                 },

@@ -24,7 +24,7 @@ use std::env;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use tengen_model::{ModelFolder, parse_json};
+use tengen_model::{ModelFolder, VisionFamily, parse_json};
 
 pub use crate::config::supported;
 use crate::config::{Config, RopeScaling};
@@ -41,7 +41,7 @@ use crate::worker::Worker;
 pub fn check_family(config_json: &str) -> Result<()> {
     let json = parse_json(config_json).context("config.json is not valid JSON")?;
     Config::parse(&json, None)?;
-    VisionConfig::parse(&json).map(drop)
+    expected_tower(&json).map(drop)
 }
 
 /// Refuses a model that these flags cannot serve on this machine, from its config.json alone.
@@ -62,12 +62,18 @@ pub fn run(args: ShardArgs) -> Result<()> {
 
     // Health is answered while the weights load.
     let server = Server::start(&args.socket)?;
-    server.serve(Worker::load(&args, config, VisionConfig::parse(&json)?, split)?)
+    server.serve(Worker::load(&args, config, split)?)
+}
+
+/// Where a tower is optional, only the other files tell whether its config matters.
+fn expected_tower(json: &Value) -> Result<Option<VisionConfig>> {
+    let is_optional = VisionFamily::of(json).is_some_and(VisionFamily::is_optional);
+    VisionConfig::parse(json).or_else(|error| if is_optional { Ok(None) } else { Err(error) })
 }
 
 fn accept(json: &Value, world_size: usize, options: &ShardOptions, on_gpu: bool) -> Result<Config> {
     let config = Config::parse(json, RopeScaling::from_flags(options)?)?;
-    let vision = VisionConfig::parse(json)?;
+    let vision = if options.text_only { None } else { expected_tower(json)? };
     Split::new(&config, 0, world_size)?;
     // Older AWQ and GPTQ checkpoints say what they are only by their tensors, so those flags are judged later.
     let budget = match options.quantize.map(|flag| flag.budget(config.prequantized.is_some())) {

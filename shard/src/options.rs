@@ -58,6 +58,9 @@ pub struct ShardOptions {
     /// How many times longer the context becomes; alone, it means linear scaling
     #[arg(long, env = "ROPE_FACTOR", value_name = "FACTOR")]
     pub rope_factor: Option<f64>,
+    /// Leave out a vision model's tower, and refuse images
+    #[arg(long, env = "TEXT_ONLY", value_parser = clap::builder::BoolishValueParser::new(), help_heading = "Images")]
+    pub text_only: bool,
     #[command(flatten)]
     pub device: DeviceOptions,
 }

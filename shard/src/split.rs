@@ -38,6 +38,11 @@ impl Split {
         Ok(Self { rank, world_size })
     }
 
+    /// Where there are too few `parts` to go round, every rank has all of them.
+    pub fn or_whole(self, parts: usize) -> Self {
+        if parts < self.world_size { Self { rank: 0, world_size: 1 } } else { self }
+    }
+
     /// Whole groups of query heads with their KV heads or, where ranks outnumber those, a part of one group.
     pub fn heads(self, heads: usize, kv_heads: usize) -> Heads {
         let group = heads / kv_heads;

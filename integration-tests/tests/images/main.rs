@@ -14,6 +14,18 @@ use tengen_integration_tests::{Client, Launch, Server, data_url, fixture};
 
 const CHAT: &str = "/v1/chat/completions";
 
+/// A checkpoint for each of Qwen's and Gemma's towers and decoders.
+const TOWERS: [&str; 8] = [
+    "tiny-qwen2-5-vl",
+    "tiny-qwen3-vl",
+    "tiny-qwen3-vl-moe",
+    "tiny-qwen3-5-vl",
+    "tiny-qwen3-5-moe-vl",
+    "tiny-gemma3-vl",
+    "tiny-gemma4-vl",
+    "tiny-gemma4-vl-bidirectional",
+];
+
 /// With every flag at its default.
 static SERVER: LazyLock<Server> = LazyLock::new(|| idefics().start());
 

@@ -42,3 +42,18 @@ fn llava_next_on_llama_in_the_current_layout() {
 fn llava_next_with_siglip_and_features_from_several_layers() {
     check("tiny-llava-siglip", &[]);
 }
+
+#[test]
+fn qwen_and_gemma_on_one_shard_and_on_two() {
+    for model in crate::TOWERS {
+        check(model, &[]);
+        check(model, &["--num-shard=2"]);
+    }
+}
+
+#[test]
+fn qwen_and_gemma_on_the_portable_operations() {
+    for model in crate::TOWERS {
+        check(model, &["--disable-custom-kernels"]);
+    }
+}

@@ -7,6 +7,7 @@ mod gguf;
 mod needed;
 mod processor;
 mod templates;
+mod vision;
 mod weights;
 
 pub use files::{CONFIG, FileError};
@@ -18,4 +19,5 @@ pub use gguf::{
 pub use needed::{ConfigCheck, small_files};
 pub use processor::ProcessorFiles;
 pub use templates::{ChatTemplates, TemplateSource};
+pub use vision::VisionFamily;
 pub use weights::{WEIGHTS, is_weights_file, stays_inside};

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::VisionFamily;
 use crate::files::*;
 use crate::folder::*;
 
@@ -24,14 +25,26 @@ impl ModelFolder<'_> {
         Ok(self.settings(CONFIG)?["model_type"].as_str().map(String::from))
     }
 
+    /// The family of its tower, unless it has none or is published for text alone.
+    pub fn vision_family(self) -> Result<Option<VisionFamily>, FileError> {
+        match VisionFamily::of(&self.settings(CONFIG)?) {
+            Some(family) if family.is_optional() && self.image_settings()?.0.is_null() => Ok(None),
+            family => Ok(family),
+        }
+    }
+
+    /// transformers 5 nests the settings in the processor's file; before, they had their own.
+    fn image_settings(self) -> Result<(Value, &'static str), FileError> {
+        Ok(match &self.settings(PROCESSOR)?["image_processor"] {
+            Value::Null => (self.settings(PREPROCESSOR)?, PREPROCESSOR),
+            nested => (nested.clone(), PROCESSOR),
+        })
+    }
+
     /// Fails unless the model has image settings.
     pub fn processor(self) -> Result<ProcessorFiles, FileError> {
         let (config, processor) = (self.settings(CONFIG)?, self.settings(PROCESSOR)?);
-        // transformers 5 nests the settings in the processor's file; before, they had their own.
-        let (settings, settings_file) = match &processor["image_processor"] {
-            Value::Null => (self.settings(PREPROCESSOR)?, PREPROCESSOR),
-            nested => (nested.clone(), PROCESSOR),
-        };
+        let (settings, settings_file) = self.image_settings()?;
         if !settings.is_object() {
             let reason = "a vision model needs its image settings in this file";
             return Err(FileError::new(settings_file, reason));
@@ -60,7 +73,9 @@ impl ProcessorFiles {
 
     /// The text of a special token.
     pub fn token(&self, name: &str, default: &str) -> String {
-        let places = [&self.tokenizer["extra_special_tokens"], &self.tokenizer, &self.processor];
+        let [extra, specific] =
+            ["extra_special_tokens", "model_specific_special_tokens"].map(|key| &self.tokenizer[key]);
+        let places = [extra, specific, &self.tokenizer, &self.processor];
         places.iter().find_map(|place| token_text(&place[name])).unwrap_or(default).into()
     }
 

@@ -230,6 +230,8 @@ async fn start(
         groups: Groups::new(&info, &room)?,
         long_rope_after: Some(info.long_rope_after as usize).filter(|&tokens| tokens > 0),
         plan_ahead: info.plan_ahead,
+        multimodal_rope: info.multimodal_rope,
+        whole_span_tokens: info.whole_span_tokens as usize,
     };
     let kv_tokens = blocks * BLOCK_TOKENS;
     let context = config.max_total_tokens.unwrap_or(u32::MAX).min(info.context_length);
@@ -237,9 +239,14 @@ async fn start(
     if max_total_tokens == 0 {
         return Err("the shards have no room for a single token".into());
     }
-    let Settings { image_token_bytes, image_cache_bytes, .. } = settings;
-    let bounds =
-        Bounds { max_total_tokens, vocab_size: info.vocab_size, image_token_bytes, image_cache_bytes };
+    let Settings { image_token_bytes, image_cache_bytes, whole_span_tokens, .. } = settings;
+    let bounds = Bounds {
+        max_total_tokens,
+        vocab_size: info.vocab_size,
+        image_token_bytes,
+        image_cache_bytes,
+        whole_span_tokens,
+    };
     let limits = Limits { max_total_tokens, kv_tokens };
     Ok((shards, settings, Loaded { info, limits, bounds, next_id: AtomicU64::new(0) }))
 }

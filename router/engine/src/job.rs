@@ -71,6 +71,7 @@ pub(crate) struct Bounds {
     pub vocab_size: u32,
     pub image_token_bytes: usize,
     pub image_cache_bytes: usize,
+    pub whole_span_tokens: usize,
 }
 
 impl Bounds {
@@ -89,7 +90,8 @@ impl Bounds {
         }
         job.images.iter().try_for_each(|image| self.check_image(image))?;
         let edges = job.images.iter().flat_map(|image| &image.spans).flat_map(|span| [span.start, span.end]);
-        match edges.chain([length]).is_sorted() {
+        // The last token may be computed alone, which would cut a span that must stay whole.
+        match edges.chain([length - self.whole_span_tokens.min(1)]).is_sorted() {
             true => Ok(()),
             false => Err("image tokens overlap or lie outside the prompt".into()),
         }
@@ -105,6 +107,7 @@ impl Bounds {
     fn check_image(&self, image: &Image) -> Result<(), String> {
         let features = image.chunk.features as usize;
         let positions: usize = image.spans.iter().map(Range::len).sum();
+        let longest = image.spans.iter().map(Range::len).max().unwrap_or(0);
         let bytes = features * self.image_token_bytes;
         if self.image_token_bytes == 0 {
             Err("this model takes no images".into())
@@ -114,7 +117,12 @@ impl Bounds {
             let needed = bytes.div_ceil(1 << 20);
             Err(format!("an image needs {needed} MiB when encoded, more than --image-cache-size allows"))
         } else if image.chunk.pixels.len() > MAX_MESSAGE_BYTES - ENVELOPE_BYTES {
-            Err("an image has too many tiles".into())
+            Err("an image has too many pixels after resizing; lower --max-image-tokens".into())
+        } else if (1..longest).contains(&self.whole_span_tokens) {
+            Err(format!(
+                "an image takes {longest} tokens in a row; this model's limit is {}",
+                self.whole_span_tokens
+            ))
         } else {
             Ok(())
         }

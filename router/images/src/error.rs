@@ -36,6 +36,8 @@ pub enum ImageError {
     TooManyPixels { width: u32, height: u32, max: u32 },
     #[error("the image is too large: {width}x{height} pixels, and the limit for a side is {MAX_SIDE}")]
     TooLong { width: u32, height: u32 },
+    #[error("the image is too thin: {width}x{height} pixels, and this model's limit is {max} to 1")]
+    TooThin { width: u32, height: u32, max: u32 },
     #[error("the image is {found}; the accepted formats are PNG, JPEG, WebP, GIF, BMP and TIFF")]
     Format { found: &'static str },
     #[error("cannot decode the {format} image: {cause}")]

@@ -48,7 +48,9 @@ struct Shared {
 impl Images {
     /// Reads the processor files in a model's folder. A text-only model gives `None`.
     pub fn load(model: &Path, options: &ImageOptions) -> Result<Option<Self>, SetupError> {
-        let Some(processor) = Processor::load(ModelFolder(model)).map_err(SetupError)? else {
+        let Some(processor) =
+            Processor::load(ModelFolder(model), options.max_image_tokens).map_err(SetupError)?
+        else {
             return Ok(None);
         };
         let one_request = processor.max_bytes().saturating_mul(options.max_images);
@@ -62,9 +64,19 @@ impl Images {
         }))))
     }
 
-    /// What a chat template writes for one image, and the token whose positions take its features.
+    /// What a chat template writes for one image.
     pub fn marker(&self) -> &str {
-        &self.0.processor.marker
+        &self.0.processor.tokens.marker
+    }
+
+    /// The token whose positions take its features. For all but Gemma 3, that is the marker.
+    pub fn feature_token(&self) -> &str {
+        &self.0.processor.tokens.feature
+    }
+
+    /// What the model's own template writes before and after each marker.
+    pub fn frame(&self) -> [&str; 2] {
+        self.0.processor.tokens.frame.each_ref().map(String::as_str)
     }
 
     /// Prepares all pictures of a request at once, and stops at the first that fails.
@@ -89,9 +101,9 @@ impl Images {
         start: Instant,
         one_at_a_time: &Mutex<()>,
     ) -> Result<PreparedImage, ImageError> {
-        let Shared { options, processor, fetcher, memory, pixels } = &*self.0;
+        let Shared { options, fetcher, memory, pixels, .. } = &*self.0;
         let ImageRequest { source, detail } = request;
-        let split = processor.splits(if detail == Detail::Auto { options.image_detail } else { detail });
+        let detail = if detail == Detail::Auto { options.image_detail } else { detail };
         let file = match blocking(move || Source::parse(&source)).await? {
             Source::Remote(url) => fetcher.fetch(url, start, memory).await?,
             Source::Inline(bytes) => Bytes::from(bytes),
@@ -100,7 +112,7 @@ impl Images {
         let (header, max_pixels) = (file.clone(), options.max_image_pixels);
         let (size, key) = blocking(move || {
             let (width, height) = decode::measure(&header, max_pixels)?;
-            Ok((width * height, blake3::Hasher::new().update(&[split.into()]).update(&header).finalize()))
+            Ok((width * height, blake3::Hasher::new().update(&[detail as u8]).update(&header).finalize()))
         })
         .await?;
         if let Some(image) = memory.recall(key) {
@@ -114,16 +126,16 @@ impl Images {
         let shared = self.0.clone();
         blocking(move || {
             let _permit = permit;
-            shared.memory.recall(key).map_or_else(|| shared.tile(&file, split, key), Ok)
+            shared.memory.recall(key).map_or_else(|| shared.resize(&file, detail, key), Ok)
         })
         .await
     }
 }
 
 impl Shared {
-    fn tile(&self, file: &[u8], split: bool, key: FileKey) -> Result<PreparedImage, ImageError> {
+    fn resize(&self, file: &[u8], detail: Detail, key: FileKey) -> Result<PreparedImage, ImageError> {
         let picture = decode::decode(file, self.options.max_image_pixels)?;
-        let (pixels, mut chunk) = self.processor.tile(&picture, split);
+        let (pixels, mut chunk) = self.processor.resize(&picture, detail)?;
         chunk.pixels = self.memory.hold(pixels)?;
         let expansion = self.processor.expansion(&chunk);
         let image = PreparedImage { hash: content_hash(&chunk), chunk, expansion };
@@ -134,7 +146,11 @@ impl Shared {
 
 fn content_hash(chunk: &ImageChunk) -> [u8; 32] {
     let mut hasher = blake3::Hasher::new();
-    for number in [chunk.tile_size, chunk.grid_rows, chunk.grid_columns, chunk.height, chunk.width] {
+    let sizes = match chunk.patches {
+        Some(grid) => vec![grid.rows, grid.columns],
+        None => vec![chunk.tile_size, chunk.grid_rows, chunk.grid_columns, chunk.height, chunk.width],
+    };
+    for number in sizes {
         hasher.update(&number.to_le_bytes());
     }
     hasher.update(&chunk.pixels).finalize().into()

@@ -1,4 +1,4 @@
-//! Turns the address or the base64 of a picture into tiles, a content hash and placeholder text.
+//! Turns the address or the base64 of a picture into resized pixels, a content hash and placeholder text.
 //!
 //! It knows nothing of messages, tokens or shards.
 

@@ -10,9 +10,9 @@ pub enum Detail {
     /// What the model's processor files say
     #[default]
     Auto,
-    /// One tile
+    /// Few tokens: one tile, or a small picture
     Low,
-    /// A grid of tiles and an overview
+    /// The most that the model was made for
     High,
 }
 
@@ -23,6 +23,10 @@ pub struct ImageOptions {
     /// The detail of images that ask for none, or for "auto"
     #[arg(long, env, value_enum, default_value_t, ignore_case = true, value_name = "DETAIL")]
     pub image_detail: Detail,
+
+    /// The most tokens of one image, which is shrunk to fit [default: 2048 for Qwen, and otherwise the model's own]
+    #[arg(long, env, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub max_image_tokens: Option<u32>,
 
     /// Names, addresses or CIDR ranges that images may be fetched from although they are private
     #[arg(long, env, value_delimiter = ',', value_name = "HOST,...")]

@@ -22,6 +22,8 @@ pub struct Prompter {
     controls: Controls,
     /// The token whose positions take image features.
     image_token: Option<u32>,
+    /// What must stand before and after each image's marker.
+    image_frame: [String; 2],
 }
 
 /// How long a prompt may be.
@@ -53,7 +55,21 @@ impl Prompter {
         };
         let image_token = renderer.image_marker().map(find).transpose()?;
         let controls = Controls::new(&encoder, &renderer.written(), image_token);
-        Ok(Self { renderer, encoder, controls, image_token })
+        Ok(Self { renderer, encoder, controls, image_token, image_frame: Default::default() })
+    }
+
+    /// For a model whose features go to another `token` than its marker, or whose markers stand in a `frame`.
+    /// The frame is added wherever no template writes it.
+    pub fn with_image_tokens(mut self, token: &str, frame: [&str; 2]) -> Result<Self, LoadError> {
+        let missing = || LoadError::new("tokenizer.json", format!("has no image token {token}"));
+        self.image_token = Some(self.tokenizer().token_to_id(token).ok_or_else(missing)?);
+        self.controls = Controls::new(&self.encoder, &self.renderer.written(), self.image_token);
+        Ok(Self { image_frame: frame.map(String::from), ..self })
+    }
+
+    /// Refuses images from now on. Text is rendered as before.
+    pub fn refuse_images(&mut self) {
+        self.renderer.refuse_images();
     }
 
     pub fn tokenizer(&self) -> &Arc<Tokenizer> {
@@ -84,7 +100,7 @@ impl Prompter {
         let (mut omitted, mut preamble) = (Vec::new(), 0);
         let mut attempt = |start: usize| {
             let rendering = self.renderer.compose(&template, conversation, start)?;
-            let (text, places) = expand(&rendering.text, &rendering.images, expansions)?;
+            let (text, places) = expand(&rendering.text, &rendering.images, expansions, &self.image_frame)?;
 
             let mut prompt = self.encoder.encode(text, limit.tokens, controls)?;
             if self.renderer.leaves_bos_to_tokenizer(&template) {
@@ -122,7 +138,7 @@ impl Prompter {
                 Chunk::Image(_) => markers.push((text.len()..text.len(), markers.len())),
             }),
         }
-        let (text, mut places) = expand(&text, &markers, expansions)?;
+        let (text, mut places) = expand(&text, &markers, expansions, &self.image_frame)?;
         let mut prompt;
         if limit.truncate {
             prompt = self.encoder.encode_tail(text, limit.tokens, &self.controls)?;
@@ -162,15 +178,24 @@ impl Prompter {
 type Places = Vec<(Range<usize>, usize)>;
 
 /// Puts each image's expansion in place of its marker, and says where it landed.
-fn expand(text: &Text, markers: &Places, expansions: &[&str]) -> Result<(Text, Places)> {
+fn expand(
+    text: &Text,
+    markers: &Places,
+    expansions: &[&str],
+    [before, after]: &[String; 2],
+) -> Result<(Text, Places)> {
     let (mut expanded, mut places) = (Text::default(), Vec::new());
     let mut at = 0;
     for (marker, image) in markers {
         let missing = || Error::Tokenizer(format!("image {image} was given no expansion"));
         let expansion = expansions.get(*image).ok_or_else(missing)?;
         expanded.push_slice(text, at..marker.start);
+        let frame = marker.start.saturating_sub(before.len())..marker.start;
+        let is_framed = text[..marker.start].ends_with(before)
+            && text.spans_in(frame).iter().all(|span| before.is_empty() || span.origin.piece().is_none());
+        let expansion = if is_framed { expansion.to_string() } else { format!("{before}{expansion}{after}") };
         places.push((expanded.len()..expanded.len() + expansion.len(), *image));
-        expanded.push_from(expansion, Origin::Template);
+        expanded.push_from(&expansion, Origin::Template);
         at = marker.end;
     }
     expanded.push_slice(text, at..text.len());

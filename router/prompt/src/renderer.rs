@@ -279,12 +279,19 @@ impl Renderer {
     pub(crate) fn check_vision(&self, first: Option<&crate::Image>) -> Result<()> {
         match first {
             Some(image) if !self.takes_images => {
-                let reason =
-                    "this model does not support images (it has no vision capability); send text only";
+                let cause = match self.image_marker {
+                    Some(_) => "it is served without its vision tower, as with --text-only",
+                    None => "it has no vision capability",
+                };
+                let reason = format!("this model does not support images ({cause}); send text only");
                 Err(Error::invalid(&image.path, reason))
             }
             _ => Ok(()),
         }
+    }
+
+    pub(crate) fn refuse_images(&mut self) {
+        self.takes_images = false;
     }
 
     pub(crate) fn image_marker(&self) -> Option<&str> {

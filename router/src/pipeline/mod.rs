@@ -75,7 +75,7 @@ impl Pipeline {
     /// Loads the tokenizer and the template while the shards load their weights, then joins them.
     pub async fn load(args: RouterArgs, trials: Option<fn() -> Command>) -> anyhow::Result<Self> {
         let files = args.clone();
-        let (model, images, prompter, planner) =
+        let (model, images, mut prompter, planner) =
             tokio::task::spawn_blocking(move || read_files(&files)).await??;
         let planner = match trials {
             Some(command) => planner.with_trials(command),
@@ -91,6 +91,11 @@ impl Pipeline {
         };
         let shards = args.shard_sockets.len();
         let engine = Engine::connect_with_draft(args.shard_sockets, args.draft_socket, config).await?;
+        // The shards know whether they have loaded a tower.
+        let images = if engine.info().image_token_bytes > 0 { images? } else { None };
+        if images.is_none() {
+            prompter.refuse_images();
+        }
         let (max_input_tokens, max_total_tokens) = token_limits(&options, &engine)?;
         report::describe();
 
@@ -127,11 +132,24 @@ impl Pipeline {
     }
 }
 
-fn read_files(args: &RouterArgs) -> anyhow::Result<(Model, Option<Images>, Prompter, Planner)> {
+/// The image path, or why it cannot work. That matters only if the shards have a tower.
+type Vision = anyhow::Result<Option<Images>>;
+
+fn read_prompter(RouterArgs { model_path, options, .. }: &RouterArgs) -> anyhow::Result<(Vision, Prompter)> {
+    let seeing = || {
+        let Some(images) = Images::load(model_path, &options.images)? else { return Ok(None) };
+        let prompter = Prompter::load(model_path, &options.prompt, Some(images.marker()))?;
+        anyhow::Ok(Some((prompter.with_image_tokens(images.feature_token(), images.frame())?, images)))
+    };
+    match seeing() {
+        Ok(Some((prompter, images))) => Ok((Ok(Some(images)), prompter)),
+        blind => Ok((blind.map(|_| None), Prompter::load(model_path, &options.prompt, None)?)),
+    }
+}
+
+fn read_files(args: &RouterArgs) -> anyhow::Result<(Model, Vision, Prompter, Planner)> {
     let mut model = Model::read(args)?;
-    let images = Images::load(&args.model_path, &args.options.images)?;
-    let prompter =
-        Prompter::load(&args.model_path, &args.options.prompt, images.as_ref().map(Images::marker))?;
+    let (images, prompter) = read_prompter(args)?;
     let tokenizer = prompter.tokenizer();
     let eos_token = prompter.renderer().special_token("eos_token");
     let ends = eos_token.into_iter().chain(prompter.renderer().turn_ends().iter().copied());

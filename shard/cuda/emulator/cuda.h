@@ -155,6 +155,7 @@ inline u32 atomicInc(u32* counter, u32 last) {
 inline void __threadfence() {}
 inline float __ldcg(const float* source) { return *source; }
 inline u32 min(u32 a, u32 b) { return a < b ? a : b; }
+inline u32 max(u32 a, u32 b) { return a > b ? a : b; }
 inline u64 __umul64hi(u64 a, u64 b) { return static_cast<unsigned __int128>(a) * b >> 64; }
 inline float rsqrtf(float x) { return 1.0f / std::sqrt(x); }
 inline void sincospif(float x, float* sine, float* cosine) {

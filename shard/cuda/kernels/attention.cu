@@ -1,4 +1,4 @@
-// Causal attention over paged keys and values.
+// Attention over paged keys and values.
 //
 // The query heads of a group, token after token, are the rows of one matrix. A block takes 16 of those rows,
 // so it reads their keys and values once. Its warps each take one page of a stretch of 256 positions. For
@@ -20,6 +20,8 @@ constexpr float NO_SCORE = -1e30f;
 struct Task {
     // The sequence's first token in the step, and that token's position.
     u32 token, position;
+    // Each token sees all positions below this, later ones too.
+    u32 reach;
     u32 first_row, rows;
     u32 split, splits;
     // The tile's first row among the partial results.
@@ -94,7 +96,8 @@ struct Tile {
 
     DEVICE Gathered<CHUNKS> gather() const {
         u32 g = lane_index() / 4, t = lane_index() % 4;
-        u32 begin = first_key(task.position + token_of(0)), end = task.position + token_of(task.rows - 1) + 1;
+        u32 begin = first_key(task.position + token_of(0));
+        u32 end = max(task.position + token_of(task.rows - 1) + 1, task.reach);
         Buffer<T> queries = p.queries[task.token + token_of(0)];
         u32 positions[2], offsets[2];
 #pragma unroll
@@ -166,7 +169,8 @@ struct Tile {
                     float score = scores[i / 2][2 * h + i % 2] * p.scale;
                     if (p.soft_cap > 0) score = p.soft_cap * tanhf(score / p.soft_cap);
                     u32 key = first + own_key(i);
-                    own[i] = key <= positions[h] && key >= first_key(positions[h]) ? score : -INFINITY;
+                    bool is_reached = key <= positions[h] || key < task.reach;
+                    own[i] = is_reached && key >= first_key(positions[h]) ? score : -INFINITY;
                     top = fmaxf(top, own[i]);
                 }
                 top = warp_reduce<Max, 4>(top);

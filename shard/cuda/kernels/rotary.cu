@@ -4,6 +4,8 @@
 
 struct Position {
     u32 position;
+    // In a picture.
+    u32 row, column;
     // Where its frequencies start.
     u32 frequencies;
     float query_scale;
@@ -19,6 +21,8 @@ struct RotaryParams {
     Buffer<T> query_norm, key_norm, value_norm;
     Buffer<Position> positions;
     Buffer<float> frequencies;
+    // For each pair, what is added to the position: 1 for the row, and 2 for the column.
+    Buffer<u32> axes;
     // Each token's place in the cache, or NONE for padding.
     Buffer<u32> slots;
     // A token has `parts` heads to do: those of queries, then of any keys, then of any values.
@@ -40,7 +44,7 @@ DEVICE void rotate_and_store(const RotaryParams<T>& p) {
         p.qkv[token].from((is_value && p.values_from_keys ? part - p.kv_heads : part) * p.head_dim);
     Buffer<T> weight = is_query ? p.query_norm : is_value ? p.value_norm : p.key_norm;
 
-    Position at = p.positions.exists() ? p.positions[token] : Position{0, 0, 1.0f};
+    Position at = p.positions.exists() ? p.positions[token] : Position{0, 0, 0, 0, 1.0f};
     float scale = is_query ? at.query_scale : 1.0f;
     if (weight.exists()) {
         float squares = 0;
@@ -52,9 +56,10 @@ DEVICE void rotate_and_store(const RotaryParams<T>& p) {
     u32 pairs = is_value ? 0 : p.pairs;
     auto for_each_result = [&](auto use) {
         for (u32 i = lane_index(); i < pairs; i += WARP) {
+            u32 axis = p.axes.exists() ? p.axes[i] : 0;
+            u32 position = at.position + (axis == 1 ? at.row : axis == 2 ? at.column : 0);
             // The angle is rounded to float, as in transformers. Whole turns come off in double.
-            double turns =
-                double(float(at.position) * p.frequencies[at.frequencies + i]) * 0.15915494309189535;
+            double turns = double(float(position) * p.frequencies[at.frequencies + i]) * 0.15915494309189535;
             float sine, cosine, first = normed(i) * p.factor, second = normed(i + pairs) * p.factor;
             sincospif(2.0f * float(turns - rint(turns)), &sine, &cosine);
             use(i, first * cosine - second * sine);

@@ -1,6 +1,6 @@
 //! The families that can be served.
 
-use super::family::{Family, NormPlacement, Recurrent, Wrapper};
+use super::family::{Family, ImageAttention, MultimodalRope, NormPlacement, Recurrent, Wrapper};
 
 const LLAMA: Family = Family {
     model_type: "llama",
@@ -23,6 +23,18 @@ const LLAMA: Family = Family {
     partial_rotary: false,
     rope_aliases: &[],
     rope_settings: &[],
+    multimodal_rope: None,
+};
+
+const QWEN3_VL: Family = Family {
+    model_type: "qwen3_vl_text",
+    fields: r#"{
+        "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32, "head_dim": 128,
+        "max_position_embeddings": 128000, "attention_bias": false, "rope_theta": 5e5
+    }"#,
+    qk_norm: true,
+    multimodal_rope: Some(MultimodalRope { sections: [24, 20, 20], interleaved: true }),
+    ..LLAMA
 };
 
 const QWEN3_5: Family = Family {
@@ -38,8 +50,7 @@ const QWEN3_5: Family = Family {
     gated_shared_expert: true,
     norms_add_one: true,
     partial_rotary: true,
-    // In text, all three of a token's positions are the same.
-    rope_settings: &["mrope_section"],
+    multimodal_rope: Some(MultimodalRope { sections: [11, 11, 10], interleaved: true }),
     ..LLAMA
 };
 
@@ -109,6 +120,32 @@ pub const FAMILIES: &[Family] = &[
         }"#,
         qk_norm: true,
         ..LLAMA
+    },
+    Family {
+        model_type: "qwen2_5_vl_text",
+        fields: r#"{
+            "vocab_size": 152064, "hidden_size": 8192, "intermediate_size": 29568, "num_hidden_layers": 80,
+            "num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 32768,
+            "rms_norm_eps": 1e-5, "rope_theta": 1e6,
+            "use_sliding_window": false, "sliding_window": 4096, "max_window_layers": 80
+        }"#,
+        qkv_bias: true,
+        rope_aliases: &[("mrope", "default")],
+        multimodal_rope: Some(MultimodalRope { sections: [16, 24, 24], interleaved: false }),
+        ..LLAMA
+    },
+    QWEN3_VL,
+    Family {
+        model_type: "qwen3_vl_moe_text",
+        fields: r#"{
+            "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 24,
+            "num_attention_heads": 16, "num_key_value_heads": 16, "max_position_embeddings": 128000,
+            "attention_bias": false, "rope_theta": 5e5,
+            "num_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408,
+            "decoder_sparse_step": 1, "mlp_only_layers": []
+        }"#,
+        fixed: r#"{"norm_topk_prob": true}"#,
+        ..QWEN3_VL
     },
     Family {
         model_type: "gemma3_text",
@@ -188,7 +225,7 @@ pub const FAMILIES: &[Family] = &[
             "shared_expert_intermediate_size": 512,
             "norm_topk_prob": true, "decoder_sparse_step": 1, "mlp_only_layers": []
         }"#,
-        rope_settings: &[],
+        multimodal_rope: None,
         ..QWEN3_5
     },
     Family {
@@ -198,7 +235,7 @@ pub const FAMILIES: &[Family] = &[
             "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "attention_bias": false,
             "hidden_activation": "gelu_pytorch_tanh", "max_position_embeddings": 131072,
             "tie_word_embeddings": true, "final_logit_softcapping": null, "sliding_window": 512,
-            "use_bidirectional_attention": null, "global_head_dim": 512, "num_global_key_value_heads": null,
+            "pad_token_id": 0, "use_bidirectional_attention": null, "global_head_dim": 512, "num_global_key_value_heads": null,
             "per_layer_config": null, "attention_k_eq_v": false, "num_kv_shared_layers": 0,
             "use_double_wide_mlp": false, "vocab_size_per_layer_input": 262144,
             "hidden_size_per_layer_input": 256, "enable_moe_block": false, "num_experts": 0,
@@ -296,14 +333,24 @@ pub const FAMILIES: &[Family] = &[
 ];
 
 const fn wrapper(model_type: &'static str, family: &'static str) -> Wrapper {
-    Wrapper { model_type, family, tied_embeddings: false, caps_logits: false }
+    Wrapper {
+        model_type,
+        family,
+        tied_embeddings: false,
+        caps_logits: false,
+        may_be_flat: false,
+        image_attention: None,
+    }
 }
 
 pub const WRAPPERS: &[Wrapper] = &[
-    wrapper("gemma3", "gemma3_text"),
+    Wrapper { image_attention: Some(ImageAttention::AllLayers), ..wrapper("gemma3", "gemma3_text") },
     wrapper("idefics3", "llama"),
     wrapper("smolvlm", "llama"),
     wrapper("llava_next", "llama"),
+    Wrapper { may_be_flat: true, ..wrapper("qwen2_5_vl", "qwen2_5_vl_text") },
+    wrapper("qwen3_vl", "qwen3_vl_text"),
+    wrapper("qwen3_vl_moe", "qwen3_vl_moe_text"),
     wrapper("qwen3_5", "qwen3_5_text"),
     wrapper("qwen3_5_moe", "qwen3_5_moe_text"),
     Wrapper { tied_embeddings: true, caps_logits: true, ..wrapper("gemma4", "gemma4_text") },

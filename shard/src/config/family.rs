@@ -40,6 +40,16 @@ pub struct Family {
     pub rope_aliases: &'static [(&'static str, &'static str)],
     /// The settings of its rope that other families are refused for.
     pub rope_settings: &'static [&'static str],
+    pub multimodal_rope: Option<MultimodalRope>,
+}
+
+/// How M-RoPE deals a head's pairs out to time, rows and columns.
+#[derive(Clone, Copy)]
+pub struct MultimodalRope {
+    /// The default of `mrope_section`: how many each gets.
+    pub sections: [usize; 3],
+    /// Whether they take turns, and do not come one section after another.
+    pub interleaved: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +89,14 @@ pub enum NormPlacement {
     Sandwich,
 }
 
+/// The layers in which the consecutive tokens of an image attend to each other both ways.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ImageAttention {
+    Causal,
+    WindowLayers,
+    AllLayers,
+}
+
 /// The fields that every family reads, with what transformers takes when they are omitted.
 pub const COMMON_FIELDS: &str = r#"{
     "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
@@ -97,4 +115,8 @@ pub struct Wrapper {
     pub tied_embeddings: bool,
     /// Whether transformers applies the decoder's `final_logit_softcapping`.
     pub caps_logits: bool,
+    /// Whether older configs have the decoder's fields at the top, with no `text_config`.
+    pub may_be_flat: bool,
+    /// Unless the decoder's config decides.
+    pub image_attention: Option<ImageAttention>,
 }

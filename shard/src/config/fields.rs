@@ -56,6 +56,8 @@ pub struct Fields {
     pub residual_multiplier: Option<f64>,
     pub logits_scaling: Option<f64>,
     pub use_bidirectional_attention: Option<String>,
+    #[serde(default)]
+    pub pad_token_id: i64,
     /// Layers after the last, which predict further tokens and are not run.
     #[serde(default)]
     pub num_nextn_predict_layers: u8,

@@ -16,7 +16,7 @@ use clap::ValueEnum;
 use serde_json::{Map, Value};
 
 use self::families::{FAMILIES, WRAPPERS};
-pub use self::family::NormPlacement;
+pub use self::family::{ImageAttention, NormPlacement};
 pub use self::feed_forward::FeedForwardConfig;
 use self::fields::Fields;
 pub use self::fields::{Size, typed};
@@ -70,6 +70,7 @@ pub struct Config {
     pub tied_embeddings: bool,
     /// Soft-capping: logits become `cap * tanh(logit / cap)`.
     pub logit_cap: Option<f64>,
+    pub image_attention: ImageAttention,
     pub ropes: Vec<Rope>,
     pub layers: Vec<LayerConfig>,
     /// Stored layers after those, which are not run.
@@ -87,6 +88,8 @@ pub struct LayerConfig {
 pub struct LayerEmbeddingsConfig {
     pub vocab_size: usize,
     pub width: usize,
+    /// The row that an image's tokens read.
+    pub image_token: u32,
 }
 
 /// What can be served, for messages that refuse something else.
@@ -119,18 +122,24 @@ impl Config {
             return Self::of_decoder(outer, model_type, scaling);
         };
         refuse_unimplemented(outer, |_| false)?;
-        let mut inner = json["text_config"].as_object().cloned().unwrap_or_default();
+        let inner = json["text_config"].as_object().or(wrapper.may_be_flat.then_some(outer));
+        let mut inner = inner.cloned().unwrap_or_default();
         refuse_other_heads(&inner)?;
         if !wrapper.caps_logits {
             inner.remove("final_logit_softcapping");
         }
-        let family = json["text_config"]["model_type"].as_str().unwrap_or(wrapper.family);
-        let decoder = Self::of_decoder(&inner, family, scaling).context("in `text_config`")?;
+        let family = json["text_config"]["model_type"].as_str().filter(|name| *name != model_type);
+        let mut decoder = Self::of_decoder(&inner, family.unwrap_or(wrapper.family), scaling);
+        if json["text_config"].is_object() {
+            decoder = decoder.context("in `text_config`");
+        }
+        let decoder = decoder?;
         let tied = json["tie_word_embeddings"].as_bool().unwrap_or(wrapper.tied_embeddings);
         Ok(Self {
             model_type: model_type.to_owned(),
             stored: decoder.stored.or(precision(json["dtype"].as_str().or(json["torch_dtype"].as_str()))),
             tied_embeddings: decoder.tied_embeddings || tied,
+            image_attention: wrapper.image_attention.unwrap_or(decoder.image_attention),
             ..decoder
         })
     }
@@ -147,7 +156,6 @@ impl Config {
         ensure!(fields.num_hidden_layers.get() <= MAX_LAYERS, "`num_hidden_layers` is above {MAX_LAYERS}");
         ensure!(fields.num_attention_heads.get() <= MAX_HEADS, "`num_attention_heads` is above {MAX_HEADS}");
         ensure!(fields.logits_scaling != Some(0.0), "`logits_scaling` must not be 0");
-        // Only pictures are affected by "vision".
         if let Some(scope) = fields.use_bidirectional_attention.as_ref().filter(|scope| *scope != "vision") {
             bail!("`use_bidirectional_attention: {scope:?}` is not implemented");
         }
@@ -158,9 +166,14 @@ impl Config {
         let parts = mixers.into_iter().zip(FeedForwardConfig::of_layers(&fields, family)?);
         let layers = parts.map(|(mixer, feed_forward)| LayerConfig { mixer, feed_forward }).collect();
         let layer_embeddings = fields.hidden_size_per_layer_input.filter(|width| *width > 0);
-        let layer_embeddings = layer_embeddings
-            .zip(fields.vocab_size_per_layer_input)
-            .map(|(width, rows)| LayerEmbeddingsConfig { vocab_size: rows.get(), width: width as usize });
+        let layer_embeddings =
+            layer_embeddings.zip(fields.vocab_size_per_layer_input).map(|(width, rows)| {
+                LayerEmbeddingsConfig {
+                    vocab_size: rows.get(),
+                    width: width as usize,
+                    image_token: fields.pad_token_id.rem_euclid(rows.get() as i64) as u32,
+                }
+            });
         let (hidden_size, trained) = (fields.hidden_size.get(), fields.max_position_embeddings.get());
         let max_length = ropes.iter().map(|rope| rope.max_length).max().unwrap_or(trained);
         Ok(Self {
@@ -187,6 +200,10 @@ impl Config {
             layer_embeddings,
             tied_embeddings: fields.tie_word_embeddings,
             logit_cap: fields.final_logit_softcapping,
+            image_attention: match fields.use_bidirectional_attention {
+                Some(_) => ImageAttention::WindowLayers,
+                None => ImageAttention::Causal,
+            },
             ropes,
             layers,
             spare_layers: fields.num_nextn_predict_layers.into(),

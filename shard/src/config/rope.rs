@@ -6,14 +6,15 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::family::Family;
+use super::family::{Family, MultimodalRope};
 use super::fields::{Fields, LayerType, Size, typed};
+use crate::ops::Axis;
 use crate::options::{RopeType, ShardOptions};
 
 pub const ROPE_TYPES: &str = "default, linear, llama3, yarn, longrope, proportional";
 
 /// Settings that only some families have, and that would be wrong to ignore in the others.
-const SPECIAL: [&str; 2] = ["mrope_section", "llama_4_scaling_beta"];
+const SPECIAL: [&str; 1] = ["llama_4_scaling_beta"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
@@ -21,6 +22,8 @@ pub struct Rope {
     frequencies: Vec<f32>,
     /// longrope's frequencies for sequences longer than the length given.
     long: Option<(usize, Vec<f32>)>,
+    /// With M-RoPE, what each pair follows within a picture. Otherwise it is empty.
+    pub axes: Vec<Axis>,
     /// Multiplies the cosines and sines.
     pub attention_factor: f32,
     /// The longest sequence that this rope is made for.
@@ -59,6 +62,7 @@ struct Settings {
     short_factor: Option<Vec<f64>>,
     long_factor: Option<Vec<f64>>,
     llama_4_scaling_beta: Option<f32>,
+    mrope_section: Option<Vec<u16>>,
     /// GGUF holds these in place of the settings that they came from.
     frequency_divisors: Option<Vec<f64>>,
 }
@@ -109,6 +113,8 @@ impl Rope {
         let original = fields.original_max_position_embeddings.or(settings.original_max_position_embeddings);
         let original = original.map_or(trained, Size::get);
         let query_growth = settings.llama_4_scaling_beta.map(|weight| (weight, original));
+        let axes =
+            family.multimodal_rope.map(|rope| axes(rope, settings.mrope_section.as_deref(), width / 2));
         let alias = family.rope_aliases.iter().find(|(old, _)| *old == named);
         let mut kind = alias.map_or(named.as_str(), |(_, meaning)| meaning);
         let mut max_length = trained;
@@ -128,6 +134,7 @@ impl Rope {
         let mut rope = Self {
             frequencies: plain,
             long: None,
+            axes: axes.transpose()?.unwrap_or_default(),
             attention_factor: 1.0,
             max_length,
             latent_gain: 1.0,
@@ -231,6 +238,10 @@ impl Settings {
             found.retain(|name, _| name == "rope_theta" || name == "partial_rotary_factor");
             found.extend(scaling);
         }
+        if family.multimodal_rope.is_none() && found.get("mrope_section").is_some_and(|list| !list.is_null())
+        {
+            bail!("rope's `mrope_section` is not implemented for `{}`", family.model_type);
+        }
         let mut foreign = SPECIAL.iter().filter(|name| !family.rope_settings.contains(name));
         if let Some(name) = foreign.find(|name| found.get(**name).is_some_and(|v| !v.is_null())) {
             bail!("rope's `{name}` is not implemented");
@@ -254,6 +265,18 @@ impl RopeScaling {
         ensure!((1.0..=1024.0).contains(&factor), "--rope-factor must be from 1 to 1024, not {factor}");
         Ok(Some(Self { kind, factor }))
     }
+}
+
+fn axes(rope: MultimodalRope, given: Option<&[u16]>, pairs: usize) -> Result<Vec<Axis>> {
+    const AXES: [Axis; 3] = [Axis::Time, Axis::Row, Axis::Column];
+    let sections =
+        given.map_or(rope.sections.into(), |given| Vec::from_iter(given.iter().map(|&n| usize::from(n))));
+    if rope.interleaved {
+        let has_turn = |pair: usize| sections.get(pair % 3).is_some_and(|count| pair / 3 < *count);
+        return Ok((0..pairs).map(|pair| if has_turn(pair) { AXES[pair % 3] } else { Axis::Time }).collect());
+    }
+    ensure!(sections.iter().sum::<usize>() == pairs, "rope's `mrope_section` must add up to {pairs} pairs");
+    Ok(sections.iter().zip(AXES.iter().cycle()).flat_map(|(count, axis)| vec![*axis; *count]).collect())
 }
 
 /// yarn's correction for the flatter attention of a context stretched by `factor`.

@@ -50,7 +50,7 @@ impl LayerEmbeddings {
     pub fn load(
         builder: Builder,
         prefix: &str,
-        LayerEmbeddingsConfig { vocab_size, width }: LayerEmbeddingsConfig,
+        LayerEmbeddingsConfig { vocab_size, width, .. }: LayerEmbeddingsConfig,
     ) -> Result<Self> {
         let Builder { loader, config, .. } = builder;
         let columns = config.layers.len() * width;

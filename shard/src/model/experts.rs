@@ -1,5 +1,7 @@
 //! A mixture of experts, in each of the layouts that checkpoints have.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use candle_core::Tensor;
 
@@ -83,14 +85,43 @@ impl Experts {
 
 impl Stacks<'_> {
     fn expert(&self, index: usize) -> Result<Mlp> {
-        let (Builder { loader, config, split }, Routing { experts, width, .. }) =
-            (self.builder, self.routing);
-        let (hidden, share) = (config.hidden_size, split.share(width));
-        let gate_up = loader.checkpoint.matrix(&self.gate_up, experts * 2 * width, hidden)?;
-        let gate_up = [0, 1].map(|half| gate_up.rows(shifted(&share, (2 * index + half) * width)));
-        let down = loader.checkpoint.matrix(&self.down, experts * hidden, width)?;
-        let down = down.rows(index * hidden..(index + 1) * hidden).columns(share);
-        Ok(Mlp { gate_up: loader.pack(&gate_up, None)?, down: loader.pack(&[down], None)?, gate: self.gate })
+        let (hidden, width) = (self.builder.config.hidden_size, self.routing.width);
+        let share = self.builder.split.share(width);
+        let halves = [share.clone(), shifted(&share, width)];
+        Ok(Mlp {
+            gate_up: self.matrix(&self.gate_up, index, (2 * width, &halves), (hidden, 0..hidden))?,
+            down: self.matrix(
+                &self.down,
+                index,
+                (hidden, std::slice::from_ref(&(0..hidden))),
+                (width, share),
+            )?,
+            gate: self.gate,
+        })
+    }
+
+    /// Some of the outputs and inputs of one expert. Qwen3-VL's stacks are transposed, which their shape shows.
+    fn matrix(
+        &self,
+        stack: &str,
+        index: usize,
+        (outputs, rows): (usize, &[Range<usize>]),
+        (inputs, columns): (usize, Range<usize>),
+    ) -> Result<Box<dyn Linear>> {
+        let (loader, experts) = (self.builder.loader, self.routing.experts);
+        if inputs != outputs && loader.checkpoint.has_shape(stack, &[experts, inputs, outputs]) {
+            let own = loader
+                .checkpoint
+                .matrix(stack, experts * inputs, outputs)?
+                .rows(shifted(&columns, index * inputs));
+            return loader.pack_transposed(
+                &Vec::from_iter(rows.iter().map(|rows| own.columns(rows.clone()))),
+                1,
+                None,
+            );
+        }
+        let own = loader.checkpoint.matrix(stack, experts * outputs, inputs)?.columns(columns);
+        loader.pack(&Vec::from_iter(rows.iter().map(|rows| own.rows(shifted(rows, index * outputs)))), None)
     }
 
     /// gpt-oss stores its experts transposed and with biases, and its gate and up outputs take turns.
@@ -109,8 +140,12 @@ impl Stacks<'_> {
             checkpoint.matrix(&self.down, experts * width, hidden)?.rows(shifted(&share, index * width));
         let down_bias = (split.rank == 0).then(|| bias(&self.down, hidden)).transpose()?;
         Ok(Mlp {
-            gate_up: loader.pack_transposed(gate_up, 2, Some(gate_up_bias.map(|at| pairs[at]).collect()))?,
-            down: loader.pack_transposed(down, 1, down_bias)?,
+            gate_up: loader.pack_transposed(
+                &[gate_up],
+                2,
+                Some(gate_up_bias.map(|at| pairs[at]).collect()),
+            )?,
+            down: loader.pack_transposed(&[down], 1, down_bias)?,
             gate: self.gate,
         })
     }

@@ -20,7 +20,8 @@ use std::ops::Range;
 use anyhow::Result;
 use candle_core::Tensor;
 
-pub use self::batch::{Batch, Run};
+pub use self::batch::{Batch, ImageRun, Run};
+pub use self::builder::{shifted, values_of};
 pub use self::caches::Caches;
 use self::embeddings::{LayerEmbeddings, Table};
 use self::layer::Layer;
@@ -59,21 +60,30 @@ impl Decoder {
         let sum = self.embed(context, &tokens, batch)?;
         let inputs = self.layer_embeddings.as_ref().map(|table| table.inputs(context, &tokens, &sum));
         let inputs = inputs.transpose()?;
-        let x = Residual { normed: context.normed(&sum, self.layers[0].input_norm())?, sum };
-        if batch.wants_all() {
-            return Ok(Some(self.run(context, &mut step, 0..self.layers.len(), x, inputs.as_ref())?.normed));
+        let mut x = Residual { normed: context.normed(&sum, self.layers[0].input_norm())?, sum };
+        let levels = batch.images().map(|(_, features)| features.dims()[1] / self.config.hidden_size).max();
+        let deep = (levels.unwrap_or(1) - 1).min(self.layers.len());
+        for layer in 0..deep {
+            x = self.run(context, &mut step, layer..layer + 1, x, inputs.as_ref())?;
+            self.add_deep_features(context, layer, &x, batch)?;
         }
 
+        let select =
+            |all: Tensor| all.contiguous()?.index_select(&Tensor::new(&batch.wanted[..], all.device())?, 0);
         let last = self.last_writer();
-        let x = self.run(context, &mut step, 0..last, x, inputs.as_ref())?;
+        if batch.wants_all() || last < deep {
+            let all = self.run(context, &mut step, deep..self.layers.len(), x, inputs.as_ref())?.normed;
+            let wanted = || if batch.wants_all() { Ok(all) } else { select(all) };
+            return Ok((!batch.wanted.is_empty()).then(wanted).transpose()?);
+        }
+
+        let x = self.run(context, &mut step, deep..last, x, inputs.as_ref())?;
         let mixed = self.layers[last].mix(context, &mut step, &x)?;
         drop(step);
         // The caches are complete, so only the wanted tokens need the rest.
         if batch.wanted.is_empty() {
             return Ok(None);
         }
-        let wanted = Tensor::new(batch.wanted.as_slice(), mixed.device())?;
-        let select = |all: Tensor| all.contiguous()?.index_select(&wanted, 0);
         let (inputs, next) = (inputs.map(select).transpose()?, self.norm_after(last));
         let mut x =
             self.layers[last].finish(context, &select(x.sum)?, &select(mixed)?, inputs.as_ref(), next)?;
@@ -134,10 +144,22 @@ impl Decoder {
         if let Some(scale) = self.config.embedding_scale {
             x = context.ops.scale(&x, scale)?;
         }
-        for (first, features) in &batch.images {
-            x.slice_set(&features.contiguous()?, 0, *first)?;
+        for (first, features) in batch.images() {
+            x.slice_set(&features.narrow(1, 0, self.config.hidden_size)?.contiguous()?, 0, first)?;
         }
         Ok(x)
+    }
+
+    /// DeepStack: adds the features that an image has for `layer` to that layer's output.
+    fn add_deep_features(&self, context: Context, layer: usize, x: &Residual, batch: &Batch) -> Result<()> {
+        let hidden = self.config.hidden_size;
+        for (first, features) in batch.images() {
+            let rows = x.sum.narrow(0, first, features.dim(0)?)?;
+            let sum = context.ops.add(&rows, &features.narrow(1, (layer + 1) * hidden, hidden)?)?;
+            x.normed.slice_set(&context.normed(&sum, self.norm_after(layer))?, 0, first)?;
+            x.sum.slice_set(&sum, 0, first)?;
+        }
+        Ok(())
     }
 }
 

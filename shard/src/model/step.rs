@@ -7,7 +7,7 @@ use super::batch::Run;
 use super::caches::Caches;
 use super::states::Recurrence;
 use crate::collective::Collective;
-use crate::config::{Config, Rope};
+use crate::config::{Config, ImageAttention, Rope};
 use crate::ops::{AddNorm, Ops, Pass, Position, Rotary, Sequence};
 
 /// What the decoder computes with.
@@ -54,7 +54,12 @@ impl<'a> Tables<'a> {
     pub fn new(config: &'a Config, runs: &'a [Run<'a>]) -> Self {
         let sequences = [false, true].map(|windowed| {
             let blocks = |run: &Run<'a>| if windowed { run.window_blocks } else { run.blocks };
-            runs.iter().map(|run| Sequence { start: run.start, len: run.len, blocks: blocks(run) }).collect()
+            match (config.image_attention, windowed) {
+                (ImageAttention::AllLayers, _) | (ImageAttention::WindowLayers, true) => {
+                    runs.iter().flat_map(|run| run.split_at_images(blocks(run))).collect()
+                }
+                _ => runs.iter().map(|run| Sequence::causal(run.start, run.len, blocks(run))).collect(),
+            }
         });
         Self { runs, sequences, ropes: config.ropes.iter().map(|rope| rotary(rope, runs)).collect() }
     }
@@ -62,11 +67,18 @@ impl<'a> Tables<'a> {
 
 fn rotary<'a>(rope: &'a Rope, runs: &[Run]) -> Rotary<'a> {
     let positions = runs.iter().flat_map(|run| {
-        let at =
-            |position| Position { position, long: run.long_rope, query_scale: rope.query_scale(position) };
+        let at = |index| {
+            let (position, offsets) = if rope.axes.is_empty() { (index, [0; 2]) } else { run.place(index) };
+            Position { position, offsets, long: run.long_rope, query_scale: rope.query_scale(position) }
+        };
         (run.start..run.start + run.len).map(at)
     });
-    Rotary::new([false, true].map(|long| rope.frequencies(long)), rope.attention_factor, positions.collect())
+    Rotary::new(
+        [false, true].map(|long| rope.frequencies(long)),
+        &rope.axes,
+        rope.attention_factor,
+        positions.collect(),
+    )
 }
 
 impl<'a> Step<'a> {

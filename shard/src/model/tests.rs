@@ -70,7 +70,7 @@ fn final_states(model: &str, dtype: DType) -> Tensor {
         let run =
             Run { start, len, blocks: &[2, 0, 1], window_blocks: &[1, 2, 0], tentative: 5, ..Run::default() };
         let tokens = (start..start + len).map(|position| position as u32 * 7 % 300).collect();
-        let batch = Batch { tokens, runs: vec![run], images: Vec::new(), wanted: (0..len as u32).collect() };
+        let batch = Batch { tokens, runs: vec![run], wanted: (0..len as u32).collect() };
         decoder.forward(&compute, &mut caches, &batch).unwrap().unwrap()
     });
     states.to_dtype(DType::F32).unwrap()

@@ -4,7 +4,6 @@ use std::cell::OnceCell;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-use tengen_kernels::Sequence;
 use tengen_proto::BlockId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +27,37 @@ pub enum KvKind {
     Sharp,
 }
 
+impl KvKind {
+    pub fn for_scale(scale: f32, head_dim: usize) -> Self {
+        /// Attention is sharp if its scale is this many times the usual one. Gemma 4's is 8 times and more.
+        const SHARP_SCALE: f32 = 2.0;
+        if scale * (head_dim as f32).sqrt() >= SHARP_SCALE { Self::Sharp } else { Self::Plain }
+    }
+}
+
+/// `len` consecutive tokens of a step, from position `start` of their sequence.
+#[derive(Clone, Copy)]
+pub struct Sequence<'a> {
+    pub start: usize,
+    pub len: usize,
+    /// Each of them sees all positions below this, later ones too. It is 0 for causal attention, or else
+    /// at least `start + len`.
+    pub reach: usize,
+    /// The blocks of positions 0 to [`Self::end`].
+    pub blocks: &'a [u32],
+}
+
+impl<'a> Sequence<'a> {
+    pub fn causal(start: usize, len: usize, blocks: &'a [u32]) -> Self {
+        Self { start, len, reach: 0, blocks }
+    }
+
+    /// The end of the positions that it reads.
+    pub fn end(&self) -> usize {
+        self.reach.max(self.start + self.len)
+    }
+}
+
 /// The paged keys and values of layers that have one shape.
 pub trait KvCache {
     fn copy_block(&mut self, source: BlockId, target: BlockId) -> Result<()>;
@@ -40,6 +70,9 @@ pub trait KvCache {
 pub trait Pass {
     /// Norms and rotates rows of `queries | keys | values`, stores the keys and values, and attends.
     fn attend(&mut self, layer: usize, qkv: &Tensor, attention: &Attention) -> Result<Tensor>;
+
+    /// Only norms, rotates and stores, from rows of `keys | values`.
+    fn store(&mut self, layer: usize, kv: &Tensor, attention: &Attention) -> Result<()>;
 }
 
 #[derive(Clone, Copy, Default)]
@@ -70,7 +103,7 @@ impl Attention<'_> {
         rms_norm: impl FnOnce(&Tensor, &Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let (queries, keys, mut qkv) = (heads * head_dim, kv_heads * head_dim, qkv.clone());
-        if let Some(weight) = self.value_norm {
+        if let Some(weight) = self.value_norm.filter(|_| !self.queries_only) {
             let values = qkv.narrow(1, qkv.dim(1)? - keys, keys)?.reshape(((), head_dim))?;
             let values = rms_norm(&values, weight)?.reshape(((), keys))?;
             qkv = Tensor::cat(&[qkv.narrow(1, 0, queries + keys)?.contiguous()?, values], 1)?;
@@ -87,17 +120,38 @@ impl Attention<'_> {
 pub struct Rotary<'a> {
     /// Radians for each position, for each rotated pair: the usual ones, and longrope's long ones.
     pub frequencies: [&'a [f32]; 2],
+    /// For each pair, which of a token's `offsets` moves its position. Without them, none does.
+    pub axes: &'a [Axis],
     /// Multiplies the cosines and sines.
     pub factor: f32,
     pub positions: Vec<Position>,
     tables: OnceCell<RotaryTables>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Axis {
+    Time,
+    Row,
+    Column,
+}
+
 #[derive(Clone, Copy)]
 pub struct Position {
     pub position: usize,
+    /// In a picture, the row and the column.
+    pub offsets: [usize; 2],
     pub long: bool,
     pub query_scale: f32,
+}
+
+impl Position {
+    fn along(&self, axis: Option<&Axis>) -> usize {
+        match axis {
+            None | Some(Axis::Time) => self.position,
+            Some(Axis::Row) => self.position + self.offsets[0],
+            Some(Axis::Column) => self.position + self.offsets[1],
+        }
+    }
 }
 
 pub(super) struct RotaryTables {
@@ -109,8 +163,8 @@ pub(super) struct RotaryTables {
 }
 
 impl<'a> Rotary<'a> {
-    pub fn new(frequencies: [&'a [f32]; 2], factor: f32, positions: Vec<Position>) -> Self {
-        Self { frequencies, factor, positions, tables: OnceCell::new() }
+    pub fn new(frequencies: [&'a [f32]; 2], axes: &'a [Axis], factor: f32, positions: Vec<Position>) -> Self {
+        Self { frequencies, axes, factor, positions, tables: OnceCell::new() }
     }
 
     /// Computed for each step, as a table for a long context would outweigh a small model.
@@ -119,7 +173,8 @@ impl<'a> Rotary<'a> {
             return Ok(tables);
         }
         let angles = self.positions.iter().flat_map(|at| {
-            self.frequencies[usize::from(at.long)].iter().map(|frequency| at.position as f32 * frequency)
+            let pairs = self.frequencies[usize::from(at.long)].iter().enumerate();
+            pairs.map(|(pair, frequency)| at.along(self.axes.get(pair)) as f32 * frequency)
         });
         let (sin, cos) =
             angles.map(f32::sin_cos).map(|(sin, cos)| (sin * self.factor, cos * self.factor)).unzip();

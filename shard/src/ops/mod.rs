@@ -22,9 +22,9 @@ use std::sync::OnceLock;
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use tengen_cuda::Input;
-pub use tengen_kernels::{Activation, Rule, ScanShape, Sequence, Span, Weights};
+pub use tengen_kernels::{Activation, Rule, ScanShape, Span, Weights};
 
-pub use self::attention::{Attention, KvCache, KvKind, KvShape, Pass, Position, Rotary};
+pub use self::attention::{Attention, Axis, KvCache, KvKind, KvShape, Pass, Position, Rotary, Sequence};
 use self::experts::RoutedOnHost;
 pub use self::routing::{Groups, Router, Routing};
 pub use self::states::{Convolution, Scan, StateShape, States};
@@ -74,11 +74,17 @@ pub trait Ops {
 
     fn kv_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>>;
 
+    /// A cache that lasts while one picture is encoded. It has 16 bits or more, whatever the decoder's has.
+    fn scratch_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>>;
+
     fn states(&self, shape: StateShape, count: usize) -> Result<Box<dyn States>>;
 
     fn tokens<'a>(&self, ids: &'a [u32]) -> Tokens<'a> {
         Tokens { ids, staged: None }
     }
+
+    /// Drops what earlier work staged on the device.
+    fn begin_piece(&self) {}
 
     /// From here on, tensors made before the last layer are not used, except those from before the first.
     fn begin_layer(&self) {}
@@ -98,6 +104,10 @@ pub trait Ops {
 
     fn scale(&self, x: &Tensor, factor: f64) -> Result<Tensor> {
         Ok((x * factor)?)
+    }
+
+    fn clamp(&self, x: &Tensor, [low, high]: [f32; 2]) -> Result<Tensor> {
+        Ok(x.clamp(low, high)?)
     }
 
     /// `cap * tanh(x / cap)`.
@@ -152,9 +162,6 @@ pub trait Ops {
     /// A row for each `each` of `terms`, which is their sum in order. A term is a weight, and the index of
     /// a row among those of all `parts`.
     fn weighted_sums(&self, parts: &[Tensor], terms: &[(f32, u32)], each: usize) -> Result<Tensor>;
-
-    /// Lets every token attend to every other, from rows of `query | key | value`.
-    fn attend_dense(&self, qkv: &Tensor, heads: usize, scale: f32) -> Result<Tensor>;
 
     /// Runs `task` for each index below `count`, on as many threads as there are.
     fn each(&self, count: usize, task: &(dyn Fn(usize) + Sync));

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::{ops, rotary_emb};
 use tengen_proto::BlockId;
@@ -95,6 +95,10 @@ impl Ops for Portable {
         Ok(Box::new(self.pages(shape)?))
     }
 
+    fn scratch_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>> {
+        Self { byte_cache: false, ..self.clone() }.kv_cache(shape)
+    }
+
     fn states(&self, shape: StateShape, count: usize) -> Result<Box<dyn States>> {
         Ok(Box::new(PortableStates::new(shape, count, activate)))
     }
@@ -129,16 +133,6 @@ impl Ops for Portable {
         let weighted = weighted.reshape((terms.len() / each, each, ()))?;
         let nth = |term: usize| weighted.narrow(1, term, 1)?.squeeze(1);
         Ok((1..each).try_fold(nth(0)?, |sum, term| sum + nth(term)?)?)
-    }
-
-    fn attend_dense(&self, qkv: &Tensor, heads: usize, scale: f32) -> Result<Tensor> {
-        let tokens = qkv.dims2()?.0;
-        // In f32, since 16-bit scores lose too much before the softmax.
-        let parts =
-            qkv.to_dtype(DType::F32)?.reshape((tokens, 3, heads, ()))?.permute((1, 2, 0, 3))?.contiguous()?;
-        let scores = (parts.get(0)? * f64::from(scale))?.matmul(&parts.get(1)?.t()?)?;
-        let mixed = ops::softmax_last_dim(&scores)?.matmul(&parts.get(2)?)?;
-        Ok(mixed.transpose(0, 1)?.reshape((tokens, ()))?.to_dtype(self.dtype)?)
     }
 
     fn each(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
@@ -213,14 +207,22 @@ struct Step<'a> {
     ropes: &'a [Rotary<'a>],
 }
 
-impl Pass for Step<'_> {
-    fn attend(&mut self, layer: usize, qkv: &Tensor, attention: &Attention) -> Result<Tensor> {
-        let (tokens, KvShape { heads, kv_heads, head_dim, kind, .. }) = (qkv.dims2()?.0, self.shape);
+impl Step<'_> {
+    /// Stores what follows the `heads` queries of each row, and gives those, `[tokens, heads, head_dim]`.
+    fn prepare(
+        &self,
+        layer: usize,
+        heads: usize,
+        rows: &Tensor,
+        attention: &Attention,
+    ) -> Result<Option<Tensor>> {
+        let (tokens, shape) = (rows.dims2()?.0, KvShape { heads, ..self.shape });
+        let KvShape { kv_heads, head_dim, kind, .. } = shape;
         let tables =
-            attention.rope.map(|rope| self.ropes[rope].tables(qkv.device(), qkv.dtype())).transpose()?;
+            attention.rope.map(|rope| self.ropes[rope].tables(rows.device(), rows.dtype())).transpose()?;
         let norm = |x: &Tensor, weight: &Tensor| Ok(ops::rms_norm(&x.contiguous()?, weight, attention.eps)?);
-        let qkv = attention.complete(qkv, self.shape, tables, norm)?.reshape((tokens, (), head_dim))?;
-        let part = |first, count| qkv.narrow(1, first, count)?.contiguous();
+        let rows = attention.complete(rows, shape, tables, norm)?.reshape((tokens, (), head_dim))?;
+        let part = |first, count| rows.narrow(1, first, count)?.contiguous();
         let prepare = |x: Tensor, nth: usize| -> Result<Tensor> {
             let x = attention.qk_norm.map(|weights| norm(&x, &weights[nth])).transpose()?.unwrap_or(x);
             Ok(tables.map(|tables| rotate(&x, tables)).transpose()?.unwrap_or(x))
@@ -229,8 +231,18 @@ impl Pass for Step<'_> {
             let values = (kind != KvKind::Latent).then(|| part(heads + kv_heads, kv_heads)).transpose()?;
             self.writes.write(layer, &prepare(part(heads, kv_heads)?, 1)?, values.as_ref())?;
         }
-        let mixed = self.reads.attend(layer, &prepare(part(0, heads)?, 0)?, attention)?;
-        Ok(mixed.reshape((tokens, heads * head_dim))?)
+        (heads > 0).then(|| prepare(part(0, heads)?, 0)).transpose()
+    }
+}
+
+impl Pass for Step<'_> {
+    fn attend(&mut self, layer: usize, qkv: &Tensor, attention: &Attention) -> Result<Tensor> {
+        let queries = self.prepare(layer, self.shape.heads, qkv, attention)?.context("there are no heads")?;
+        Ok(self.reads.attend(layer, &queries, attention)?.flatten_from(1)?)
+    }
+
+    fn store(&mut self, layer: usize, kv: &Tensor, attention: &Attention) -> Result<()> {
+        self.prepare(layer, 0, kv, attention).map(drop)
     }
 }
 

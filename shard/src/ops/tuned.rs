@@ -30,6 +30,20 @@ impl Tuned {
     pub fn with_kernels(kernels: Kernels, bits: ActivationBits, cache_type: KvCacheType) -> Self {
         Self { kernels: Rc::new(kernels), bits, cache_type }
     }
+
+    fn cache_of(&self, cache_type: KvCacheType, shape: KvShape) -> Result<Box<dyn KvCache>> {
+        let element = match cache_type {
+            KvCacheType::Auto if shape.kind == KvKind::Sharp => KvElement::I16,
+            KvCacheType::Auto => KvElement::F16,
+            KvCacheType::Int8 => KvElement::I8,
+            KvCacheType::Float32 => KvElement::F32,
+        };
+        let KvShape { kv_heads, head_dim, kind, .. } = shape;
+        let layout = KvLayout { kv_heads, head_dim, element, latent: kind == KvKind::Latent };
+        let layer = |_| kernels::KvCache::with_layout(shape.blocks, layout);
+        let layers = (0..shape.layers).map(layer).collect::<Result<_, _>>()?;
+        Ok(Box::new(Cache { kernels: self.kernels.clone(), layers, shape }))
+    }
 }
 
 fn rms_norm(kernels: &Kernels, x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
@@ -84,17 +98,14 @@ impl Ops for Tuned {
     }
 
     fn kv_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>> {
-        let element = match self.cache_type {
-            KvCacheType::Auto if shape.kind == KvKind::Sharp => KvElement::I16,
-            KvCacheType::Auto => KvElement::F16,
-            KvCacheType::Int8 => KvElement::I8,
-            KvCacheType::Float32 => KvElement::F32,
-        };
-        let KvShape { kv_heads, head_dim, kind, .. } = shape;
-        let layout = KvLayout { kv_heads, head_dim, element, latent: kind == KvKind::Latent };
-        let layer = |_| kernels::KvCache::with_layout(shape.blocks, layout);
-        let layers = (0..shape.layers).map(layer).collect::<Result<_, _>>()?;
-        Ok(Box::new(Cache { kernels: self.kernels.clone(), layers, shape }))
+        self.cache_of(self.cache_type, shape)
+    }
+
+    fn scratch_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>> {
+        self.cache_of(
+            if self.cache_type == KvCacheType::Int8 { KvCacheType::Auto } else { self.cache_type },
+            shape,
+        )
     }
 
     fn states(&self, shape: StateShape, count: usize) -> Result<Box<dyn States>> {
@@ -111,6 +122,10 @@ impl Ops for Tuned {
 
     fn multiply(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
         pairwise(x, y, |x, y| x * y)
+    }
+
+    fn clamp(&self, x: &Tensor, [low, high]: [f32; 2]) -> Result<Tensor> {
+        pairwise(x, x, |x, _| x.max(low).min(high))
     }
 
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
@@ -145,11 +160,6 @@ impl Ops for Tuned {
             self.kernels.weighted_sums(&terms, each, width)
         })?;
         Ok(Tensor::from_vec(sums, ((), width), &Device::Cpu)?)
-    }
-
-    fn attend_dense(&self, qkv: &Tensor, heads: usize, scale: f32) -> Result<Tensor> {
-        let width = qkv.dims2()?.1 / 3;
-        shaped(read([qkv], |[qkv]| self.kernels.attend_dense(qkv, heads, width / heads, scale))??, qkv, width)
     }
 
     fn each(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
@@ -209,34 +219,76 @@ impl KvCache for Cache {
     }
 
     fn begin<'a>(&'a mut self, sequences: &'a [Sequence], ropes: &'a [Rotary]) -> Result<Box<dyn Pass + 'a>> {
-        Ok(Box::new(Step { cache: self, sequences, ropes }))
+        let split =
+            |&Sequence { start, len, reach, blocks }| (kernels::Sequence { start, len, blocks }, reach);
+        let (sequences, reaches) = sequences.iter().map(split).unzip();
+        Ok(Box::new(Step { cache: self, sequences, reaches, ropes }))
     }
 }
 
 struct Step<'a> {
     cache: &'a mut Cache,
-    sequences: &'a [Sequence<'a>],
+    sequences: Vec<kernels::Sequence<'a>>,
+    reaches: Vec<usize>,
     ropes: &'a [Rotary<'a>],
+}
+
+impl Step<'_> {
+    /// Calls a kernel on rows that begin with `heads` queries.
+    fn call<T>(
+        &mut self,
+        (layer, heads): (usize, usize),
+        rows: &Tensor,
+        attention: &Attention,
+        kernel: impl FnOnce(&Kernels, Arguments) -> T,
+    ) -> Result<T> {
+        let &Attention { scale, rope, qk_norm, eps, sinks, queries_only, .. } = attention;
+        ensure!(attention.soft_cap.is_none(), "the CPU kernels cannot cap attention's scores");
+        let Cache { kernels, layers, shape } = self.cache;
+        let tables = rope.map(|rope| self.ropes[rope].tables(&Device::Cpu, DType::F32)).transpose()?;
+        let norm = |x: &Tensor, weight: &Tensor| rms_norm(kernels, x, weight, eps);
+        let rows = attention.complete(rows, KvShape { heads, ..*shape }, tables, norm)?;
+        let (angles, norms) =
+            (tables.map(|t| (&t.cos, &t.sin)).unzip(), qk_norm.map(|[query, key]| (query, key)).unzip());
+        let tensors = [Some(&rows), angles.0, angles.1, norms.0, norms.1, sinks];
+        read_optional(tensors, |[rows, cos, sin, query, key, sink_scores]| {
+            let (rotary, qk_norm) =
+                (kernels::Rotary { cos, sin }, qk_norm.map(|_| kernels::QkNorm { query, key, eps }));
+            let arguments = Arguments {
+                rows,
+                cache: &mut layers[layer],
+                sequences: &self.sequences,
+                reaches: &self.reaches,
+                attention: kernels::Attention { heads, scale, window: shape.window, rotary, qk_norm },
+                variant: kernels::Variant { sinks: sinks.map(|_| sink_scores), queries_only },
+            };
+            kernel(kernels, arguments)
+        })
+    }
+}
+
+struct Arguments<'a> {
+    rows: &'a [f32],
+    cache: &'a mut kernels::KvCache,
+    sequences: &'a [kernels::Sequence<'a>],
+    reaches: &'a [usize],
+    attention: kernels::Attention<'a>,
+    variant: kernels::Variant<'a>,
 }
 
 impl Pass for Step<'_> {
     fn attend(&mut self, layer: usize, qkv: &Tensor, attention: &Attention) -> Result<Tensor> {
-        let &Attention { scale, rope, qk_norm, eps, sinks, queries_only, .. } = attention;
-        ensure!(attention.soft_cap.is_none(), "the CPU kernels cannot cap attention's scores");
-        let Cache { kernels, layers, shape } = self.cache;
-        let KvShape { heads, head_dim, window, .. } = *shape;
-        let tables = rope.map(|rope| self.ropes[rope].tables(&Device::Cpu, DType::F32)).transpose()?;
-        let qkv = attention.complete(qkv, *shape, tables, |x, weight| rms_norm(kernels, x, weight, eps))?;
-        let (angles, norms) =
-            (tables.map(|t| (&t.cos, &t.sin)).unzip(), qk_norm.map(|[query, key]| (query, key)).unzip());
-        let tensors = [Some(&qkv), angles.0, angles.1, norms.0, norms.1, sinks];
-        let mixed = read_optional(tensors, |[qkv, cos, sin, query, key, sink_scores]| {
-            let qk_norm = qk_norm.map(|_| kernels::QkNorm { query, key, eps });
-            let attention =
-                kernels::Attention { heads, scale, window, rotary: kernels::Rotary { cos, sin }, qk_norm };
-            let variant = kernels::Variant { sinks: sinks.map(|_| sink_scores), queries_only };
-            kernels.attend_variant(qkv, &mut layers[layer], self.sequences, &attention, variant)
+        let KvShape { heads, head_dim, .. } = self.cache.shape;
+        let mixed = self.call((layer, heads), qkv, attention, |kernels, given| {
+            let Arguments { rows, cache, sequences, reaches, attention, variant } = given;
+            kernels.attend_reaching(rows, cache, sequences, reaches, &attention, variant)
         })?;
-        shaped(mixed, &qkv, heads * head_dim)
+        shaped(mixed, qkv, heads * head_dim)
+    }
+
+    fn store(&mut self, layer: usize, kv: &Tensor, attention: &Attention) -> Result<()> {
+        self.call((layer, 0), kv, attention, |kernels, given| {
+            kernels.write_cache(given.rows, given.cache, given.sequences, &given.attention)
+        })
     }
 }

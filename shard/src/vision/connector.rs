@@ -1,107 +1,94 @@
-//! Turns the encoder's states of a picture's tiles into the features that the decoder reads.
+//! Turns a tower's states of patches into the features that the decoder reads.
 
 use anyhow::Result;
-use candle_core::Tensor;
-use tengen_proto::{FeatureLayout, ImageChunk};
+use candle_core::{DType, Device, Tensor};
 
-use super::config::{ConnectorConfig, VisionConfig};
-use super::layers::{Block, Norm, Widths};
+use super::config::{ConnectorConfig, Projection};
+use super::parts::{Builder, Mlp, Norm, Storage, normed};
 use crate::model::Compute;
 use crate::ops::Linear;
-use crate::split::Split;
-use crate::weights::Loader;
 
-/// Attention grows with the square of a tile's patches, so a chunk may not name just any size.
-const MAX_PATCHES_PER_SIDE: usize = 128;
+pub struct Connector {
+    patch_norm: Option<Norm>,
+    /// The patches of a feature.
+    group: usize,
+    pooling_gain: Option<f32>,
+    /// What is subtracted and what then multiplies, in float32: the two nearly cancel.
+    standard: Option<[Tensor; 2]>,
+    feature_norm: Option<Norm>,
+    projector: Projector,
+}
 
-pub enum Connector {
-    /// Idefics3's. It is a small part of a tile's work, so every rank does all of it.
-    PixelShuffle { norm: Norm, factor: usize, projection: Box<dyn Linear> },
-    /// LLaVA-NeXT's.
-    Projector { mlp: Block, newline: Tensor },
+enum Projector {
+    /// It is a small part of a picture's work, so every rank does all of it.
+    Linear(Box<dyn Linear>),
+    Mlp(Mlp),
 }
 
 impl Connector {
-    /// `encoder` is what the encoder's weight names begin with, and `hidden` the decoder's width.
-    pub fn load(
-        loader: &Loader,
-        config: &VisionConfig,
-        encoder: &str,
-        hidden: usize,
-        split: Split,
-    ) -> Result<Self> {
-        let inputs = config.width * config.feature_layers.len();
-        let root = if encoder.starts_with("model.") { "model." } else { "" };
-        Ok(match config.connector {
-            ConnectorConfig::PixelShuffle { factor } => {
-                let projection = format!("{root}connector.modality_projection.proj");
-                let norm = Norm::load(loader, &format!("{encoder}.post_layernorm"), config)?;
-                let projection = loader.linear(&projection, hidden, inputs * factor * factor)?;
-                Self::PixelShuffle { norm, factor, projection }
+    /// `hidden` is the decoder's width.
+    pub fn load(builder: Builder, config: &ConnectorConfig, hidden: usize) -> Result<Self> {
+        let (loader, group) = (builder.loader, builder.config.merge.pow(2));
+        let patch_width = builder.config.layer.width * config.states.len();
+        let width = patch_width * if config.pooling_gain.is_some() { 1 } else { group };
+        let projector = match &config.projection {
+            Projection::Linear(name) => {
+                Projector::Linear(loader.linear(&builder.name(name), hidden, width)?)
             }
-            ConnectorConfig::Projector { activation, biased } => {
-                let widths = Widths { inputs, middle: hidden, outputs: hidden, biased };
-                let path = format!("{root}multi_modal_projector");
-                Self::Projector {
-                    mlp: Block::mlp(loader, &path, ["linear_1", "linear_2"], widths, activation, split)?,
-                    newline: loader.tensor(&format!("{root}image_newline"), &[1, hidden])?,
-                }
+            Projection::Transposed(name) => {
+                let stored = loader.checkpoint.matrix(&builder.name(name), width, hidden)?;
+                Projector::Linear(loader.pack_transposed(&[stored], 1, None)?)
             }
+            Projection::Mlp { layers: [up, down], keeps_width, activation, biased } => {
+                let widths = [width, if *keeps_width { width } else { hidden }, hidden];
+                let storage = Storage { suffix: "", biased: *biased, clipped: false };
+                Projector::Mlp(Mlp::load(
+                    builder,
+                    (std::slice::from_ref(up), down),
+                    widths,
+                    *activation,
+                    storage,
+                )?)
+            }
+        };
+        let norm = |norm: &Option<(_, String)>, width| {
+            norm.as_ref().map(|(kind, name)| builder.norm(*kind, name, width)).transpose()
+        };
+        let floats = |name, device: &Device| {
+            anyhow::Ok(Tensor::new(loader.values(&builder.name(name), width)?, device)?)
+        };
+        let standard = || {
+            anyhow::Ok([floats("std_bias", loader.ops.device())?, floats("std_scale", loader.ops.device())?])
+        };
+        Ok(Self {
+            patch_norm: norm(&config.patch_norm, patch_width)?,
+            group,
+            pooling_gain: config.pooling_gain,
+            standard: config.standardized.then(standard).transpose()?,
+            feature_norm: norm(&config.feature_norm, width)?,
+            projector,
         })
     }
 
-    /// How tiles of `tile_size` pixels are laid out, if the model takes them.
-    pub fn layout(&self, config: &VisionConfig, tile_size: usize) -> Option<FeatureLayout> {
-        let side = tile_size / config.patch_size;
-        match self {
-            Self::PixelShuffle { factor, .. } => {
-                let fits = (1..=MAX_PATCHES_PER_SIDE.max(config.side())).contains(&side);
-                let per_tile = (side / factor).pow(2);
-                (fits && side.is_multiple_of(*factor)).then_some(FeatureLayout::Tiles { per_tile })
+    /// `x` has the patches of whole features, one feature after another.
+    pub fn apply(&self, compute: &Compute, x: Tensor) -> Result<Tensor> {
+        let (ops, patches) = (&*compute.ops, x.dim(0)?);
+        let x = normed(ops, self.patch_norm.as_ref(), x)?;
+        let mut x = match self.pooling_gain {
+            Some(gain) => {
+                let terms =
+                    Vec::from_iter((0..patches as u32).map(|patch| (gain / self.group as f32, patch)));
+                ops.weighted_sums(&[x], &terms, self.group)?
             }
-            Self::Projector { .. } => {
-                (tile_size == config.image_size).then_some(FeatureLayout::Mosaic { side })
-            }
+            None => x.reshape((patches / self.group, ()))?,
+        };
+        if let Some([bias, scale]) = &self.standard {
+            x = x.to_dtype(DType::F32)?.broadcast_sub(bias)?.broadcast_mul(scale)?.to_dtype(ops.dtype())?;
+        }
+        let x = normed(ops, self.feature_norm.as_ref(), x)?;
+        match &self.projector {
+            Projector::Linear(linear) => linear.apply(&x),
+            Projector::Mlp(mlp) => mlp.apply(compute, &x),
         }
     }
-
-    /// The features of one tile, from the state of its patches.
-    pub fn project(&self, compute: &Compute, x: &Tensor) -> Result<Tensor> {
-        match self {
-            Self::PixelShuffle { norm, factor, projection } => {
-                let (patches, width) = x.dims2()?;
-                let side = patches.isqrt() / factor;
-                let rows = norm.apply(&*compute.ops, x)?.reshape((side, *factor, side, factor * width))?;
-                projection.apply(&rows.transpose(1, 2)?.reshape((side * side, factor * factor * width))?)
-            }
-            Self::Projector { mlp, .. } => mlp.apply(compute, x),
-        }
-    }
-
-    /// The features of a whole picture, from those of its tiles.
-    pub fn join(&self, chunk: &ImageChunk, mut tiles: Vec<Tensor>) -> Result<Tensor> {
-        let Self::Projector { newline, .. } = self else { return Ok(Tensor::cat(&tiles, 0)?) };
-        tiles.push(newline.clone());
-        let order = mosaic_order(chunk, tiles[0].dim(0)?.isqrt());
-        let order = Tensor::from_iter(order.into_iter().map(|index| index as u32), newline.device())?;
-        Ok(Tensor::cat(&tiles, 0)?.index_select(&order, 0)?)
-    }
-}
-
-/// Where each feature of a [`FeatureLayout::Mosaic`] is among the tiles' features, which a newline follows.
-fn mosaic_order(chunk: &ImageChunk, side: usize) -> Vec<usize> {
-    let (per_tile, (rows, columns)) = (side * side, chunk.unpadded(side));
-    let newline = chunk.tiles() * per_tile;
-    let mut order: Vec<usize> = (0..per_tile).collect();
-    if chunk.tiles() == 1 {
-        order.push(newline);
-    }
-    for row in rows {
-        order.extend(columns.clone().map(|column| {
-            let tile = 1 + row / side * chunk.grid_columns as usize + column / side;
-            tile * per_tile + row % side * side + column % side
-        }));
-        order.push(newline);
-    }
-    order
 }

@@ -1,118 +1,216 @@
-//! SigLIP and CLIP: the transformers that read one tile. They know nothing of the other tiles.
+//! The one encoder, for every family, device and shard count. It runs a picture piece by piece.
+
+use std::collections::HashMap;
+use std::ops::Range;
 
 use anyhow::{Context, Result};
 use candle_core::Tensor;
-use tengen_proto::ImageChunk;
+use tengen_proto::{BLOCK_TOKENS, ImageChunk};
 
-use super::config::{Tower, VisionConfig};
-use super::layers::{Block, Norm, Widths};
+use super::config::{Input, VisionConfig};
+use super::connector::Connector;
+use super::embeddings::Embeddings;
+use super::layer::Layer;
+use super::parts::Builder;
+use super::patches::Patches;
+use super::pieces::{self, Piece, Stage};
 use crate::model::Compute;
-use crate::ops::{Linear, Ops};
-use crate::split::Split;
-use crate::weights::Loader;
-
-/// Where checkpoints keep the encoder: Idefics3's, then LLaVA-NeXT's from the oldest layout to the newest.
-const PREFIXES: [&str; 5] = [
-    "model.vision_model",
-    "vision_tower.vision_model",
-    "model.vision_tower.vision_model",
-    "vision_tower",
-    "model.vision_tower",
-];
+use crate::ops::{Axis, KvCache, KvShape, Ops, Position, Rotary, Sequence};
 
 pub struct Encoder {
-    /// The name that its weights begin with.
-    pub prefix: &'static str,
-    patches: Box<dyn Linear>,
-    positions: Tensor,
-    /// CLIP's class token with its position added, and the norm before its first layer.
-    class: Option<(Tensor, Norm)>,
-    /// Each layer's attention, then its MLP.
-    sublayers: Vec<(Norm, Block)>,
-    patch_size: usize,
-    side: usize,
+    pub config: VisionConfig,
+    embeddings: Embeddings,
+    layers: Vec<Layer>,
+    connectors: Vec<Connector>,
+    /// The feature that ends each row of a mosaic.
+    newline: Option<Tensor>,
+    cache_shape: KvShape,
+    /// Of the rope, for each pair of a head.
+    frequencies: Vec<f32>,
+    axes: Vec<Axis>,
+}
+
+/// A picture on its way through.
+pub struct Progress {
+    pub chunk: ImageChunk,
+    patches: Patches,
+    /// Those of each tile.
+    pieces: Vec<Piece>,
+    done: usize,
+    /// One layer's keys and values, and the blocks that it has.
+    cache: Box<dyn KvCache>,
+    blocks: Vec<u32>,
+    /// The current tile's latest state and those that connectors read, by the number of layers before them.
+    states: HashMap<usize, Tensor>,
+    /// What the current stage has given so far.
+    outputs: Vec<Tensor>,
+    /// For each connector, the features of each tile.
+    features: Vec<Vec<Tensor>>,
+}
+
+impl Progress {
+    pub fn pieces_left(&self) -> usize {
+        self.patches.tiles * self.pieces.len() - self.done
+    }
 }
 
 impl Encoder {
-    pub fn load(loader: &Loader, config: &VisionConfig, split: Split) -> Result<Self> {
-        let found = |prefix: &&str| loader.contains(&format!("{prefix}.embeddings.patch_embedding.weight"));
-        let prefix = PREFIXES.into_iter().find(found).context("the weights lack the vision encoder")?;
-        let (width, side) = (config.width, config.side());
-        let norm = |name: &str| Norm::load(loader, &format!("{prefix}.{name}"), config);
-
-        let extra = usize::from(config.tower == Tower::Clip);
-        let positions = format!("{prefix}.embeddings.position_embedding.weight");
-        let positions = loader.tensor(&positions, &[extra + side * side, width])?;
-        let class = || -> Result<_> {
-            let token = loader.tensor(&format!("{prefix}.embeddings.class_embedding"), &[1, width])?;
-            // The name is misspelt in every CLIP checkpoint.
-            Ok(((token + positions.narrow(0, 0, 1)?)?, norm("pre_layrnorm")?))
-        };
-
-        let mut sublayers = Vec::new();
-        for index in 0..config.depth() {
-            let layer = format!("encoder.layers.{index}");
-            let attention = Block::attention(loader, &format!("{prefix}.{layer}.self_attn"), config, split)?;
-            sublayers.push((norm(&format!("{layer}.layer_norm1"))?, attention));
-            let widths = Widths { inputs: width, middle: config.mlp_width, outputs: width, biased: true };
-            let path = format!("{prefix}.{layer}.mlp");
-            let mlp = Block::mlp(loader, &path, ["fc1", "fc2"], widths, config.activation, split)?;
-            sublayers.push((norm(&format!("{layer}.layer_norm2"))?, mlp));
-        }
-        let patches = format!("{prefix}.embeddings.patch_embedding");
+    /// `hidden` is the decoder's width.
+    pub fn load(builder: Builder, hidden: usize) -> Result<Self> {
+        let Builder { loader, config, split, .. } = builder;
+        let connectors =
+            config.connectors.iter().map(|connector| Connector::load(builder, connector, hidden));
+        let newline = || loader.tensor(&builder.name("/image_newline"), &[1, hidden]);
+        let pairs = config.layer.head_dim / 4;
+        let (frequencies, axes) = (config.layer.rope.iter())
+            .flat_map(|rope| [Axis::Row, Axis::Column].map(|axis| (rope.theta, axis)))
+            .flat_map(|(theta, axis)| {
+                (0..pairs).map(move |pair| (theta.powf(pair as f32 / pairs as f32).recip(), axis))
+            })
+            .unzip();
         Ok(Self {
-            prefix,
-            patches: loader.linear(&patches, width, 3 * config.patch_size.pow(2))?,
-            class: (config.tower == Tower::Clip).then(class).transpose()?,
-            positions: positions.narrow(0, extra, side * side)?,
-            sublayers,
-            patch_size: config.patch_size,
-            side,
+            config: config.clone(),
+            embeddings: Embeddings::load(builder)?,
+            layers: (0..config.depth()).map(|index| Layer::load(builder, index)).collect::<Result<_>>()?,
+            connectors: connectors.collect::<Result<_>>()?,
+            newline: matches!(config.input, Input::Mosaic(_)).then(newline).transpose()?,
+            cache_shape: config.cache_shape(split),
+            frequencies,
+            axes,
         })
     }
 
-    /// The state of one of a chunk's tiles before the first layer.
-    pub fn embed(&self, ops: &dyn Ops, chunk: &ImageChunk, tile: usize) -> Result<Tensor> {
-        let side = chunk.tile_size as usize / self.patch_size;
-        let values = patch_values(chunk, tile, self.patch_size);
-        let x = self.patches.apply(&ops.tensor(values, &[side * side, 3 * self.patch_size.pow(2)])?)?;
-        // Idefics3 takes tiles of any size, and gives each patch the nearest position before it.
-        let place = |at: usize| at * self.side / side;
-        let places = (0..side * side).map(|at| (place(at / side) * self.side + place(at % side)) as u32);
-        let x = (x + self.positions.index_select(&Tensor::from_iter(places, ops.device())?, 0)?)?;
-        match &self.class {
-            Some((token, norm)) => norm.apply(ops, &Tensor::cat(&[token, &x], 0)?),
-            None => Ok(x),
+    fn tokens(&self, patches: &Patches) -> usize {
+        patches.places.len() + usize::from(self.embeddings.class_token.is_some())
+    }
+
+    /// `work` is the operations of a piece.
+    pub fn begin(&self, ops: &dyn Ops, chunk: ImageChunk, patches: Patches, work: u64) -> Result<Progress> {
+        let tokens = self.tokens(&patches);
+        let in_windows: usize =
+            patches.windows.iter().map(|window| window.len().div_ceil(BLOCK_TOKENS)).sum();
+        let blocks = in_windows.max(tokens.div_ceil(BLOCK_TOKENS));
+        Ok(Progress {
+            chunk,
+            pieces: pieces::plan(&self.config, &patches, tokens, work),
+            patches,
+            done: 0,
+            cache: ops.scratch_cache(KvShape { blocks, ..self.cache_shape })?,
+            blocks: (0..blocks as u32).collect(),
+            states: HashMap::new(),
+            outputs: Vec::new(),
+            features: vec![Vec::new(); self.connectors.len()],
+        })
+    }
+
+    pub fn run_piece(&self, compute: &Compute, progress: &mut Progress) -> Result<()> {
+        let Progress { chunk, patches, pieces, done, cache, blocks, states, outputs, features } = progress;
+        let (ops, tile, Piece { stage, rows, ends_stage }) =
+            (&*compute.ops, *done / pieces.len(), &pieces[*done % pieces.len()]);
+        let state = |depth| {
+            anyhow::Ok(states.get(&depth).context("a state is missing")?.narrow(0, rows.start, rows.len())?)
+        };
+        ops.begin_piece();
+        match *stage {
+            Stage::Embed => {
+                let values = patches.values(chunk, tile, rows.clone(), &self.config);
+                let values = ops.tensor(values, &[rows.len(), self.config.patch_values()])?;
+                outputs.push(self.embeddings.apply(ops, &values, patches, &patches.places[rows.clone()])?);
+            }
+            Stage::Store(layer) | Stage::Finish(layer) => {
+                let (sequences, ropes) =
+                    (self.sequences(patches, layer, rows, blocks), self.ropes(patches, rows));
+                let mut pass = cache.begin(&sequences, &ropes)?;
+                match stage {
+                    Stage::Store(_) => self.layers[layer].store(ops, &mut *pass, &state(layer)?)?,
+                    _ => outputs.push(self.layers[layer].finish(compute, &mut *pass, &state(layer)?)?),
+                }
+            }
+            Stage::Connect(index) => {
+                let read = self.config.connectors[index].states.iter().map(|depth| state(*depth));
+                let x = ops.concatenate(&read.collect::<Result<Vec<_>>>()?)?;
+                outputs.push(self.connectors[index].apply(compute, x)?);
+            }
         }
+        *done += 1;
+
+        let mut joined =
+            |last: Option<Tensor>| Tensor::cat(&Vec::from_iter(outputs.drain(..).chain(last)), 0);
+        match *stage {
+            _ if !ends_stage => {}
+            Stage::Embed => _ = states.insert(0, joined(self.embeddings.class_token.clone())?),
+            Stage::Store(_) => {}
+            Stage::Finish(layer) => {
+                states.retain(|depth, _| {
+                    self.config.connectors.iter().any(|connector| connector.states.contains(depth))
+                });
+                states.insert(layer + 1, joined(None)?);
+            }
+            Stage::Connect(index) => features[index].push(joined(None)?),
+        }
+        Ok(())
     }
 
-    /// Runs the attention of layer `sublayer / 2` if `sublayer` is even, and its MLP if not.
-    pub fn advance(&self, compute: &Compute, sublayer: usize, x: Tensor) -> Result<Tensor> {
-        let Some((norm, block)) = self.sublayers.get(sublayer) else { return Ok(x) };
-        Ok((block.apply(compute, &norm.apply(&*compute.ops, &x)?)? + x)?)
+    /// What some rows see in a layer: each its own window, or else the whole tile.
+    fn sequences<'a>(
+        &self,
+        patches: &Patches,
+        layer: usize,
+        rows: &Range<usize>,
+        mut blocks: &'a [u32],
+    ) -> Vec<Sequence<'a>> {
+        let whole = 0..self.tokens(patches);
+        let windows =
+            if self.config.has_windows(layer) { &patches.windows } else { std::slice::from_ref(&whole) };
+        let sequence = |window: &Range<usize>| {
+            let own = blocks.split_off(..window.len().div_ceil(BLOCK_TOKENS))?;
+            let shared = rows.start.max(window.start)..rows.end.min(window.end);
+            let (start, len) = (shared.start - window.start, shared.len());
+            (len > 0).then_some(Sequence { start, len, reach: window.len(), blocks: own })
+        };
+        windows.iter().filter_map(sequence).collect()
     }
 
-    /// A state without its class token.
-    pub fn patches_of(&self, x: &Tensor) -> Result<Tensor> {
-        let extra = usize::from(self.class.is_some());
-        Ok(x.narrow(0, extra, x.dim(0)? - extra)?)
+    fn ropes(&self, patches: &Patches, rows: &Range<usize>) -> Vec<Rotary<'_>> {
+        let position = |&offsets| Position { position: 0, offsets, long: false, query_scale: 1.0 };
+        let positions = || patches.places[rows.clone()].iter().map(position).collect();
+        Vec::from_iter(
+            self.config.layer.rope.map(|_| Rotary::new([&self.frequencies; 2], &self.axes, 1.0, positions())),
+        )
+    }
+
+    /// The features of a picture that has no pieces left, with each connector's side by side.
+    pub fn features(&self, Progress { chunk, patches, features, .. }: &Progress) -> Result<Tensor> {
+        let of_connector =
+            |tiles: &Vec<Tensor>| Tensor::cat(&Vec::from_iter(tiles.iter().chain(&self.newline)), 0);
+        let all = Tensor::cat(&features.iter().map(of_connector).collect::<Result<Vec<_>, _>>()?, 1)?
+            .contiguous()?;
+        let order = match self.config.input {
+            Input::AnyTiles | Input::Tiles(_) => return Ok(all),
+            Input::Mosaic(_) => mosaic_order(chunk, patches.rows),
+            Input::Patches => patches.feature_order(self.config.merge),
+        };
+        Ok(all.index_select(
+            &Tensor::from_iter(order.into_iter().map(|index| index as u32), all.device())?,
+            0,
+        )?)
     }
 }
 
-/// A tile's normalized pixels, patch by patch, in the order of a convolution's weights.
-fn patch_values(chunk: &ImageChunk, tile: usize, patch_size: usize) -> Vec<f32> {
-    let size = chunk.tile_size as usize;
-    let pixels = &chunk.pixels.as_chunks::<3>().0[tile * size * size..];
-    let side = size / patch_size;
-    let mut values = Vec::with_capacity(3 * size * size);
-    for patch in 0..side * side {
-        let corner = (patch / side * size + patch % side) * patch_size;
-        for (channel, (scale, shift)) in chunk.scale.iter().zip(&chunk.shift).enumerate() {
-            for row in pixels[corner..].chunks(size).take(patch_size) {
-                values
-                    .extend(row[..patch_size].iter().map(|pixel| f32::from(pixel[channel]) * scale + shift));
-            }
-        }
+/// Where each feature of a mosaic is among the tiles' features, which a newline follows.
+fn mosaic_order(chunk: &ImageChunk, side: usize) -> Vec<usize> {
+    let (per_tile, (rows, columns)) = (side * side, chunk.unpadded(side));
+    let newline = chunk.tiles() * per_tile;
+    let mut order: Vec<usize> = (0..per_tile).collect();
+    if chunk.tiles() == 1 {
+        order.push(newline);
     }
-    values
+    for row in rows {
+        order.extend(columns.clone().map(|column| {
+            let tile = 1 + row / side * chunk.grid_columns as usize + column / side;
+            tile * per_tile + row % side * side + column % side
+        }));
+        order.push(newline);
+    }
+    order
 }

@@ -1,12 +1,16 @@
 //! Encodes pictures into the image slots, in pieces that can be paused between. Knows no decoder.
 //!
-//! A piece is half a layer on one tile. Tiles are never batched, so a picture's features have the
-//! same bits however its pieces are spread out.
+//! A piece takes some rows of one tile through one stage. Pictures are never batched, so their features have
+//! the same bits however their pieces are spread out.
 
 mod config;
 mod connector;
+mod embeddings;
 mod encoder;
-mod layers;
+mod layer;
+mod parts;
+mod patches;
+mod pieces;
 #[cfg(test)]
 mod tests;
 
@@ -14,68 +18,124 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::Tensor;
-use tengen_proto::{Encode, Encoded, ImageChunk, ImageSlotId, ImageSpan};
+use tengen_model::{ModelFolder, VisionFamily};
+use tengen_proto::{Encode, Encoded, ImageChunk, ImageSlotId, ImageSpan, PatchGrid};
 
 pub use self::config::VisionConfig;
-use self::connector::Connector;
-use self::encoder::Encoder;
-use crate::model::Compute;
+use self::config::{Input, Positions};
+use self::encoder::{Encoder, Progress};
+use self::parts::Builder;
+use self::patches::Patches;
+use crate::model::{Compute, ImageRun};
 use crate::split::Split;
-use crate::weights::Loader;
+use crate::weights::{Checkpoint, Loader};
+
+pub const TOWER_FAULT: &str = "cannot load the vision tower (--text-only leaves it out)";
+
+/// The most tokens that Gemma 4 was trained to give a picture.
+const LONGEST_GRID_SPAN: usize = 1120;
+/// A GPU keeps room to encode pictures of this many patches together.
+const RESERVED_PATCHES: u64 = 1 << 15;
 
 pub struct Vision {
-    model: Model,
+    encoder: Encoder,
+    /// The operations of a piece.
+    piece_work: u64,
     slots: HashMap<ImageSlotId, SlotState>,
 }
 
-struct Model {
-    config: VisionConfig,
-    encoder: Encoder,
-    connector: Connector,
-}
-
 enum SlotState {
-    Encoding(Progress),
-    Ready(Tensor),
+    Encoding(Box<Progress>),
+    Ready(Tensor, Option<PatchGrid>),
 }
 
-#[derive(Default)]
-struct Progress {
-    chunk: ImageChunk,
-    pieces_done: usize,
-    /// The current tile's hidden state, and its states at the feature layers, by depth.
-    state: Option<Tensor>,
-    kept: HashMap<usize, Tensor>,
-    /// The features of the tiles before it.
-    tiles: Vec<Tensor>,
+impl VisionConfig {
+    /// `None` for a text-only model, and for one that is published without its processor or its tower.
+    pub fn of_model(folder: ModelFolder, checkpoint: &Checkpoint, split: Split) -> Result<Option<Self>> {
+        let json = folder.config()?;
+        let Some(family) = VisionFamily::of(&json) else { return Ok(None) };
+        let lacking = if folder.vision_family().context(TOWER_FAULT)?.is_none() {
+            "image settings in preprocessor_config.json or processor_config.json"
+        } else {
+            match Self::parse(&json).context(TOWER_FAULT)? {
+                Some(config) if family.is_optional() && config.find_in(checkpoint).is_none() => {
+                    "weights for its tower"
+                }
+                config => return Ok(config),
+            }
+        };
+        if split.rank == 0 {
+            tracing::info!("The model has no {lacking}, so it is served for text alone");
+        }
+        Ok(None)
+    }
+
+    /// What the names of the tower's weights begin with, if the checkpoint has them.
+    fn find_in(&self, checkpoint: &Checkpoint) -> Option<&'static str> {
+        let found = |tower: &&str| checkpoint.contains(&format!("{tower}.{}.weight", self.names.patches));
+        self.names.towers.iter().copied().find(found)
+    }
 }
 
 impl Vision {
     /// `hidden` is the decoder's width.
-    pub fn load(loader: &Loader, config: VisionConfig, hidden: usize, split: Split) -> Result<Self> {
-        let encoder = Encoder::load(loader, &config, split)?;
-        let connector = Connector::load(loader, &config, encoder.prefix, hidden, split)?;
-        Ok(Self { model: Model { config, encoder, connector }, slots: HashMap::new() })
+    pub fn load(
+        loader: &Loader,
+        config: &VisionConfig,
+        hidden: usize,
+        split: Split,
+        on_gpu: bool,
+    ) -> Result<Self> {
+        let tower = config.find_in(loader.checkpoint).context("the weights lack the vision encoder")?;
+        let encoder = Encoder::load(Builder { loader, config, split, tower }, hidden)?;
+        let piece_work = if on_gpu { pieces::GPU_WORK } else { pieces::CPU_WORK };
+        Ok(Self { encoder, piece_work, slots: HashMap::new() })
     }
 
-    /// The features that a span names, `[length, hidden]`, or why it is malformed.
-    pub fn features(&self, span: &ImageSpan) -> Result<Tensor> {
+    /// How many times the decoder's width a feature has.
+    pub fn levels(&self) -> usize {
+        self.encoder.config.connectors.len()
+    }
+
+    /// The most consecutive tokens that a picture of Gemma's takes.
+    pub fn longest_span(&self) -> usize {
+        let config = &self.encoder.config;
+        match config.input {
+            Input::Tiles(size) => (size / config.patch_size / config.merge).pow(2),
+            _ => LONGEST_GRID_SPAN,
+        }
+    }
+
+    /// The values that pictures hold between their pieces: states, keys and values.
+    pub fn working_values(&self) -> u64 {
+        RESERVED_PATCHES * self.encoder.config.layer.width as u64 * (4 + self.levels() as u64)
+    }
+
+    /// What a span of a row from position `start` names, or why it is malformed.
+    pub fn run_of(&self, span: &ImageSpan, start: usize) -> Result<ImageRun> {
         let (slot, first, length) = (span.image_slot, span.first_feature as usize, span.length as usize);
-        let Some(SlotState::Ready(features)) = self.slots.get(&ImageSlotId(slot)) else {
+        let Some(SlotState::Ready(features, grid)) = self.slots.get(&ImageSlotId(slot)) else {
             bail!("image slot {slot} holds no encoded image");
         };
-        let count = features.dim(0)?;
+        let (count, start) = (features.dim(0)?, start + span.offset as usize);
         ensure!(first + length <= count, "a span ends past the {count} features of image slot {slot}");
-        Ok(features.narrow(0, first, length)?)
+        let features = features.narrow(0, first, length)?;
+        Ok(ImageRun { positions: start..start + length, first_feature: first, grid: *grid, features })
     }
 
-    /// Encodes one blank tile, which takes as much memory as any picture does at once.
+    /// Encodes one blank tile, or a small picture, so that all that it calls is loaded.
     pub fn warm_up(&self, compute: &Compute) -> Result<()> {
-        let side = self.model.config.image_size;
+        let config = &self.encoder.config;
+        let side = config.patch_size
+            * match config.positions {
+                Positions::Nearest { side, .. } => side.next_multiple_of(config.merge),
+                _ => config.merge,
+            };
         let (pixels, scale, shift) = (vec![0; 3 * side * side].into(), vec![1.0; 3], vec![0.0; 3]);
-        let chunk = ImageChunk { pixels, tile_size: side as u32, scale, shift, ..ImageChunk::default() };
-        let mut progress = Progress { chunk, ..Progress::default() };
-        (0..self.model.pieces_per_tile()).try_for_each(|_| self.model.run_piece(compute, &mut progress))
+        let chunk = ImageChunk { pixels, scale, shift, ..ImageChunk::default() };
+        let patches = Patches::new(1, [side; 2], config);
+        let mut progress = self.encoder.begin(&*compute.ops, chunk, patches, self.piece_work)?;
+        (0..progress.pieces_left()).try_for_each(|_| self.encoder.run_piece(compute, &mut progress))
     }
 
     /// Empties every slot.
@@ -98,80 +158,22 @@ impl Vision {
         }
         if let Some(chunk) = request.image {
             self.slots.remove(&ImageSlotId(request.image_slot));
-            if let Err(error) = self.model.check(&chunk) {
-                return Ok(Encoded { pieces_left: 0, error: error.to_string() });
-            }
-            let progress = Progress { chunk, ..Progress::default() };
-            self.slots.insert(ImageSlotId(request.image_slot), SlotState::Encoding(progress));
+            let progress = match Patches::of(&chunk, &self.encoder.config) {
+                Ok(patches) => self.encoder.begin(&*compute.ops, chunk, patches, self.piece_work)?,
+                Err(error) => return Ok(Encoded { pieces_left: 0, error: error.to_string() }),
+            };
+            self.slots.insert(ImageSlotId(request.image_slot), SlotState::Encoding(progress.into()));
         }
 
         let slot = self.slots.get_mut(&ImageSlotId(request.image_slot)).context("the image slot is empty")?;
         let SlotState::Encoding(progress) = slot else { return Ok(Encoded::default()) };
-        let waiting = progress.chunk.tiles() * self.model.pieces_per_tile() - progress.pieces_done;
-        let now = waiting.min(request.pieces as usize);
-        for _ in 0..now {
-            self.model.run_piece(compute, progress)?;
+        for _ in 0..progress.pieces_left().min(request.pieces as usize) {
+            self.encoder.run_piece(compute, progress)?;
         }
-        if now == waiting {
-            let tiles = std::mem::take(&mut progress.tiles);
-            *slot = SlotState::Ready(self.model.connector.join(&progress.chunk, tiles)?);
+        let pieces_left = u32::try_from(progress.pieces_left())?;
+        if pieces_left == 0 {
+            *slot = SlotState::Ready(self.encoder.features(progress)?, progress.chunk.patches);
         }
-        Ok(Encoded { pieces_left: u32::try_from(waiting - now)?, error: String::new() })
-    }
-}
-
-impl Model {
-    fn pieces_per_tile(&self) -> usize {
-        (2 * self.config.depth()).max(1)
-    }
-
-    /// Depends on the chunk and the config alone, so that all ranks refuse or none does.
-    fn check(&self, chunk: &ImageChunk) -> Result<()> {
-        let ImageChunk { tile_size, grid_rows, grid_columns, features, .. } = *chunk;
-        let layout = self.connector.layout(&self.config, tile_size as usize);
-        let layout =
-            layout.with_context(|| format!("this model does not take tiles of {tile_size} pixels"))?;
-        let (bytes, tiles) = (chunk.pixels.len(), chunk.tiles());
-        let has_area = (grid_rows == 0) == (grid_columns == 0) && chunk.height > 0 && chunk.width > 0;
-        ensure!(has_area, "the image or its grid has a side of 0");
-        let expected = tiles.checked_mul(3 * (tile_size as usize).pow(2));
-        ensure!(
-            expected == Some(bytes),
-            "{bytes} bytes of pixels are not {tiles} tiles of {tile_size} pixels"
-        );
-        let valid = |values: &[f32]| values.len() == 3 && values.iter().all(|value| value.is_finite());
-        ensure!(valid(&chunk.scale) && valid(&chunk.shift), "scale and shift must each be 3 finite numbers");
-        let count = layout.count(chunk);
-        ensure!(
-            count == features as usize,
-            "the router expects {features} features, but the image has {count}"
-        );
-        Ok(())
-    }
-
-    /// Embedding and projecting are cheap, so they are part of a tile's first and last piece.
-    fn run_piece(&self, compute: &Compute, progress: &mut Progress) -> Result<()> {
-        let Progress { chunk, pieces_done, state, kept, tiles } = progress;
-        let sublayer = *pieces_done % self.pieces_per_tile();
-        let mut keep = |sublayers: usize, x: &Tensor| {
-            if sublayers.is_multiple_of(2) && self.config.feature_layers.contains(&(sublayers / 2)) {
-                kept.insert(sublayers / 2, x.clone());
-            }
-        };
-        let x = state.take().map_or_else(|| self.encoder.embed(&*compute.ops, chunk, tiles.len()), Ok)?;
-        keep(sublayer, &x);
-        let x = self.encoder.advance(compute, sublayer, x)?;
-        keep(sublayer + 1, &x);
-
-        *pieces_done += 1;
-        if sublayer + 1 < self.pieces_per_tile() {
-            *state = Some(x);
-        } else {
-            let states: Vec<_> =
-                self.config.feature_layers.iter().filter_map(|depth| kept.get(depth)).collect();
-            let patches = self.encoder.patches_of(&Tensor::cat(&states, 1)?)?;
-            tiles.push(self.connector.project(compute, &patches)?);
-        }
-        Ok(())
+        Ok(Encoded { pieces_left, error: String::new() })
     }
 }

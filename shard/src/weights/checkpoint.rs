@@ -102,6 +102,10 @@ impl Checkpoint {
         self.tensors.contains_key(name)
     }
 
+    pub fn has_shape(&self, name: &str, shape: &[usize]) -> bool {
+        self.tensors.get(name).is_some_and(|stored| stored.shape == shape)
+    }
+
     pub fn is_quantized(&self) -> bool {
         self.tensors.values().any(|stored| matches!(stored.source, Source::Coded(_)))
     }

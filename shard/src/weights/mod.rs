@@ -151,21 +151,24 @@ impl<'a> Loader<'a> {
         Ok(linear)
     }
 
-    /// A layer that is stored as `[inputs, outputs]`. Its outputs are those of `interleaved` layers, taking
-    /// turns, and these are stacked.
-    pub fn pack_transposed(&self, slice: Slice, interleaved: usize, bias: Bias) -> Result<Box<dyn Linear>> {
-        let (bytes, all) = slice.transposed()?;
-        let view = |first: usize| Rows {
-            bytes: &bytes[first * all.columns * all.element.size()..],
-            rows: all.rows / interleaved,
-            stride: interleaved * all.columns,
-            ..all
-        };
-        let format = self.format(&slice, slice.height());
-        self.pack_weights(
-            (0..interleaved).map(|first| (Weights::Floats(view(first)), format)).collect(),
-            bias,
-        )
+    /// Stacks layers that are stored as `[inputs, outputs]`. The outputs of each are those of `interleaved`
+    /// layers, taking turns, and these are stacked too.
+    pub fn pack_transposed(
+        &self,
+        slices: &[Slice],
+        interleaved: usize,
+        bias: Bias,
+    ) -> Result<Box<dyn Linear>> {
+        let transposes = slices.iter().map(|slice| slice.transposed()).collect::<Result<Vec<_>>>()?;
+        let parts = slices.iter().zip(&transposes).flat_map(|(slice, (bytes, all))| {
+            (0..interleaved).map(|first| {
+                let bytes = &bytes[first * all.columns * all.element.size()..];
+                let view =
+                    Rows { bytes, rows: all.rows / interleaved, stride: interleaved * all.columns, ..*all };
+                (Weights::Floats(view), self.format(slice, slice.height()))
+            })
+        });
+        self.pack_weights(parts.collect(), bias)
     }
 
     fn format(&self, slice: &Slice, inputs: usize) -> Option<Format> {

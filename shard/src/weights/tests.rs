@@ -35,7 +35,7 @@ fn load(path: &Path, split: Split) -> Result<()> {
     let loader = Loader { checkpoint: &checkpoint, ops: &ops, element: None, budget: None, held: &held };
     if let Some(vision) = vision {
         model.processor()?;
-        Vision::load(&loader, vision, config.hidden_size, split)?;
+        Vision::load(&loader, &vision, config.hidden_size, split, false)?;
     }
     Decoder::load(&loader, config, split).map(drop)
 }

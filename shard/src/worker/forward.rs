@@ -11,7 +11,7 @@ use tengen_proto::{Forward, Mask, Row, RowOutput, Sample, Sampled, SlotId, StepR
 
 use super::validate::blocks_of;
 use super::{Fault, Next, Session, TEXT_ONLY, Worker, malformed, states};
-use crate::model::{Batch, Run};
+use crate::model::{Batch, ImageRun, Run};
 
 /// Prompts are scored this many logits at a time.
 const SCORED_LOGITS: usize = 1 << 22;
@@ -34,7 +34,9 @@ impl Worker {
             .for_each(|(row, id)| row.token_ids[0] = id);
         let rows = forward.rows.as_slice();
         let window_tables: Vec<_> = rows.iter().map(|row| session.limits.window_table(row)).collect();
-        let batch = self.batch(rows, &window_tables, session.limits.longest).map_err(malformed)?;
+        let images =
+            rows.iter().map(|row| self.images(row)).collect::<Result<Vec<_>>>().map_err(malformed)?;
+        let batch = self.batch(rows, &window_tables, &images, session.limits.longest);
 
         session.samplers.extend(admitted.into_iter().map(|(slot, sampler)| (slot, Mutex::new(sampler))));
         session.sampled.clear();
@@ -80,16 +82,22 @@ impl Worker {
         })
     }
 
+    fn images(&self, row: &Row) -> Result<Vec<ImageRun>> {
+        let run = |span| self.vision.as_ref().context(TEXT_ONLY)?.run_of(span, row.start as usize);
+        row.images.iter().map(run).collect()
+    }
+
     /// `Batch::wanted` lists all the positions to sample, and then all the positions to score.
     fn batch<'a>(
         &self,
         rows: &'a [Row],
         window_tables: &'a [Cow<[u32]>],
+        images: &'a [Vec<ImageRun>],
         longest: usize,
-    ) -> Result<Batch<'a>> {
+    ) -> Batch<'a> {
         let (mut batch, mut scored) = (Batch::default(), Vec::new());
         let long_rope = self.decoder.config.long_rope_after().is_some_and(|length| longest > length);
-        for (row, window_blocks) in rows.iter().zip(window_tables) {
+        for ((row, window_blocks), images) in rows.iter().zip(window_tables).zip(images) {
             let first = batch.tokens.len() as u32;
             let end = first + row.token_ids.len() as u32;
             batch.tokens.extend(&row.token_ids);
@@ -102,16 +110,20 @@ impl Worker {
                 clears_state: false,
                 tentative: row.tentative as usize,
                 long_rope: row.long_rope.unwrap_or(long_rope),
+                images,
+                rope_lag: row.rope_lag as usize,
             });
             batch.wanted.extend(end - row.samples..end);
             scored.extend(first..first + row.score_ids.len() as u32);
-            for span in &row.images {
-                let features = self.vision.as_ref().context(TEXT_ONLY)?.features(span)?;
-                batch.images.push(((first + span.offset) as usize, features));
+            if let Some(table) = self.decoder.config.layer_embeddings {
+                for span in &row.images {
+                    batch.tokens[(first + span.offset) as usize..][..span.length as usize]
+                        .fill(table.image_token);
+                }
             }
         }
         batch.wanted.append(&mut scored);
-        Ok(batch)
+        batch
     }
 
     /// Runs the batch operation by operation, and scores its prompts. Gives rank 0 the logits to sample, if any.

@@ -41,7 +41,7 @@ impl Graphs {
         let bucket = self.0.iter().rfind(|bucket| bucket.rows >= rows.len())?;
         let decodes = |row: &Row| row.token_ids.len() == 1 && row.samples == 1 && row.score_ids.is_empty();
         let is_plain = |run: &Run| caches.states.as_ref().is_none_or(|states| states.is_plain(run));
-        (rows.iter().all(decodes) && batch.images.is_empty() && batch.runs.iter().all(is_plain))
+        (rows.iter().all(decodes) && batch.images().next().is_none() && batch.runs.iter().all(is_plain))
             .then(|| bucket.clone())
     }
 
@@ -105,7 +105,7 @@ impl Worker {
             let mut draws = Draws::new(gpu);
             tokens.iter().for_each(|id| draws.score(&sampler, *id));
             let wanted = (0..tokens.len() as u32).collect();
-            (draws.stage(), Batch { tokens, runs, images: Vec::new(), wanted })
+            (draws.stage(), Batch { tokens, runs, wanted })
         };
         let read = |staged: &Staged, results: &Option<Results>| match results {
             Some(Results { answers, .. }) => staged.read(gpu, answers),

@@ -14,7 +14,7 @@ use std::rc::Rc;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use candle_core::DType;
 use tengen_cuda::Gpu;
 use tengen_kernels::Element;
@@ -28,7 +28,7 @@ use self::validate::Limits;
 use crate::backend::WeightKind;
 use crate::budget::Budget;
 use crate::collective::Collective;
-use crate::config::Config;
+use crate::config::{Config, ImageAttention};
 use crate::device::Precision;
 use crate::memory::Bytes;
 use crate::model::{Caches, Compute, Decoder};
@@ -36,7 +36,7 @@ use crate::ops::Capabilities;
 use crate::options::{Quantize, ShardArgs, ShardOptions};
 use crate::sampling::Sampler;
 use crate::split::Split;
-use crate::vision::{Vision, VisionConfig};
+use crate::vision::{TOWER_FAULT, Vision, VisionConfig};
 use crate::weights::{self, Loader};
 use crate::{backend, sizing};
 
@@ -102,16 +102,13 @@ fn float_name(dtype: DType) -> &'static str {
 }
 
 impl Worker {
-    pub fn load(
-        args: &ShardArgs,
-        config: Config,
-        vision: Option<VisionConfig>,
-        split: Split,
-    ) -> Result<Self> {
+    pub fn load(args: &ShardArgs, config: Config, split: Split) -> Result<Self> {
         let (started, options) = (Instant::now(), &args.options);
         let threads = options.threads_of(split.rank, split.world_size);
         let folder = ModelFolder(&args.model_path);
         let checkpoint = weights::open(folder, &config)?;
+        let vision =
+            if options.text_only { None } else { VisionConfig::of_model(folder, &checkpoint, split)? };
         // A GGUF's tower has a file of its own, and may be quantized beside a decoder that is not.
         let has_codes = checkpoint.is_quantized();
         let is_quantized = has_codes && (config.prequantized.is_some() || !folder.is_gguf());
@@ -122,7 +119,7 @@ impl Worker {
             true if folder.is_gguf() || budget.is_some() => WeightKind::QuantizedForBytes,
             true => WeightKind::Quantized,
         };
-        let ops = backend::choose(&opened, options, &config, split, kind)?;
+        let ops = backend::choose(&opened, options, (&config, vision.as_ref()), split, kind)?;
         let (capabilities, gpu) = (ops.capabilities(), opened.gpu);
         if let Some(gpu) = &gpu {
             gpu.trim()?;
@@ -151,8 +148,8 @@ impl Worker {
         });
         let held = Cell::new(0);
         let loader = Loader { checkpoint: &checkpoint, ops: &*ops, element, budget: None, held: &held };
-        let vision =
-            vision.map(|vision| Vision::load(&loader, vision, config.hidden_size, split)).transpose()?;
+        let load_tower = |vision| Vision::load(&loader, vision, config.hidden_size, split, gpu.is_some());
+        let vision = vision.as_ref().map(load_tower).transpose().context(TOWER_FAULT)?;
         let decoder = Decoder::load(&Loader { budget, ..loader }, config, split)?;
         let weight_type = match (budget, &decoder.config.prequantized) {
             (Some(Budget::Q8), _) => "q8".into(),
@@ -209,7 +206,9 @@ impl Worker {
 
     pub fn info(&self) -> InfoResponse {
         let (config, ops) = (&self.decoder.config, &self.compute.ops);
-        let token_bytes = config.hidden_size * ops.dtype().size_in_bytes();
+        let token_bytes =
+            self.vision.as_ref().map_or(0, Vision::levels) * config.hidden_size * ops.dtype().size_in_bytes();
+        let both_ways = self.vision.as_ref().filter(|_| config.image_attention != ImageAttention::Causal);
         InfoResponse {
             rank: self.split.rank as u32,
             world_size: self.split.world_size as u32,
@@ -223,7 +222,7 @@ impl Worker {
             vocab_size: config.vocab_size as u32,
             context_length: config.context_length as u32,
             collective_id: self.compute.collective.id().to_vec().into(),
-            image_token_bytes: if self.vision.is_some() { token_bytes as u32 } else { 0 },
+            image_token_bytes: token_bytes as u32,
             parameters: self.parameters,
             cheap_step_tokens: self.capabilities.cheap_step_tokens,
             default_draft_tokens: self.capabilities.default_draft_tokens,
@@ -231,6 +230,8 @@ impl Worker {
             cache_groups: self.decoder.layout.groups(self.capabilities.kv_dtype.size_in_bytes()),
             long_rope_after: config.long_rope_after().unwrap_or(0) as u32,
             plan_ahead: self.gpu.is_some(),
+            multimodal_rope: config.ropes.iter().any(|rope| !rope.axes.is_empty()),
+            whole_span_tokens: both_ways.map_or(0, Vision::longest_span) as u32,
         }
     }
 
@@ -249,6 +250,9 @@ impl Worker {
     fn encode(&mut self, request: Encode) -> Result<Encoded, Fault> {
         let vision = self.vision.as_mut().ok_or_else(|| malformed(TEXT_ONLY))?;
         vision.check(&request).map_err(malformed)?;
-        Ok(vision.encode(&self.compute, request)?)
+        let encoded = vision.encode(&self.compute, request)?;
+        // The router plans by the time that this takes.
+        self.gpu.iter().try_for_each(|gpu| gpu.synchronize())?;
+        Ok(encoded)
     }
 }

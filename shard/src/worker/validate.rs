@@ -102,6 +102,9 @@ impl Limits {
             let fits = span.length > 0 && end <= count;
             ensure!(fits, "an image span is empty or ends past the row's {count} tokens");
         }
+        let in_order = row.images.is_sorted_by(|first, second| first.offset + first.length <= second.offset);
+        ensure!(in_order, "its image spans overlap or are out of order");
+        ensure!(row.rope_lag <= row.start, "its rope_lag is above its start");
         Ok(())
     }
 

@@ -17,6 +17,7 @@ use crate::model::{Batch, Caches, Run};
 use crate::ops::CHEAP_TOKENS_ON_GPU;
 use crate::sizing::{self, CacheMemory, Counts};
 use crate::split::Split;
+use crate::vision::Vision;
 
 /// The router calls `Warmup` once all ranks have loaded, so they join within moments.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -128,7 +129,11 @@ impl Worker {
         let units = self.units(&self.decoder.layout);
         let after = before.min(after + blocks as u64 * (units.block + units.window_block) + units.state);
         tracing::info!("Rank {} needs {} for its largest step", self.split.rank, Bytes(before - after));
-        let images = if self.vision.is_some() { request.image_cache_bytes } else { 0 };
+        let working = |vision: &Vision| vision.working_values() * ops.dtype().size_in_bytes() as u64;
+        let images = self
+            .vision
+            .as_ref()
+            .map_or(0, |vision| request.image_cache_bytes.saturating_add(working(vision)));
         let tiles = if self.capabilities.cuda_kernels || gpu.is_emulated() { 0 } else { PORTABLE_TILES };
         Ok(after.saturating_sub(GPU_SLACK + tiles).saturating_sub(images))
     }

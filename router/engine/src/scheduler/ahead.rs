@@ -75,6 +75,7 @@ impl Scheduler {
             window_blocks: sequence.window.row(start..start + 1),
             state: sequence.recurrent.map_or(0, |state| state.0),
             long_rope: self.settings.long_rope_after.map(|_| sequence.long_rope),
+            rope_lag: self.settings.rope_lag(&sequence.request, start),
             ..Row::default()
         }
     }

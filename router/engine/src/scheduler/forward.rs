@@ -1,6 +1,7 @@
 //! Spends one step's budget: on decoding sequences, then on prompts, and on drafts if there is no prompt.
 
 use std::mem;
+use std::sync::Arc;
 
 use tengen_proto::{Forward, ImageSpan, Row, SlotId};
 
@@ -52,11 +53,11 @@ impl Scheduler {
         let end = self.row_limit(sequence);
         let mut runs = sequence.request.feature_runs(sequence.computed..end);
         let missing = runs.find(|run| !self.images.is_encoded(&run.image.hash));
-        (missing.map_or(end, |run| run.positions.start) - sequence.computed)
-            .min(self.settings.groups.longest_row())
+        let longest = self.settings.groups.longest_row().max(self.settings.whole_span_tokens);
+        (missing.map_or(end, |run| run.positions.start) - sequence.computed).min(longest)
     }
 
-    /// Adds as many of `wanted` tokens to a sequence's row as there are blocks for.
+    /// Adds as many of `wanted` tokens to a sequence's row as there are blocks for, and as cut no span.
     pub(super) fn grant(&mut self, index: usize, wanted: usize, forward: &mut Forward) -> usize {
         let sequence = &self.sequences[index];
         // An earlier grant may have preempted it.
@@ -64,7 +65,14 @@ impl Scheduler {
             return 0;
         }
         let start = sequence.computed + sequence.planned;
-        let granted = self.reserve(index, start + wanted, forward) - start;
+        let request = Arc::clone(&sequence.request);
+        let settings = self.settings;
+        let before_span = |end| settings.span_across(&request, end).map_or(end, |span| span.start.max(start));
+        let end = before_span(start + wanted);
+        if end == start {
+            return 0;
+        }
+        let granted = before_span(self.reserve(index, end, forward)) - start;
         self.sequences[index].planned += granted;
         granted
     }
@@ -137,6 +145,7 @@ impl Scheduler {
             tentative,
             long_rope: self.settings.long_rope_after.map(|_| sequence.long_rope),
             follows_sample: false,
+            rope_lag: self.settings.rope_lag(&sequence.request, start),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Lets a sequence skip the longest cached prefix at which every kind of layer can resume.
+//! Lets a sequence skip the longest cached prefix at which every kind of layer can resume, and that cuts no span.
 
 use tengen_proto::{BLOCK_TOKENS, BlockId};
 
@@ -12,7 +12,9 @@ impl Scheduler {
         let mut hits = sequence.cache_hits(&self.blocks);
         let first = sequence.computed / BLOCK_TOKENS;
         let cached_end = first + hits.len();
-        if !hits.is_empty() && (groups.has_window() || groups.is_recurrent()) {
+        if !hits.is_empty()
+            && (groups.has_window() || groups.is_recurrent() || self.settings.whole_span_tokens > 0)
+        {
             let scanned = sequence.window.before(sequence.computed).start;
             // The window blocks from `window_start` up to `block` are all cached.
             let (mut window_start, mut end) = (scanned, first);
@@ -23,6 +25,7 @@ impl Scheduler {
                 }
                 if window_start <= sequence.window.before((block + 1) * BLOCK_TOKENS).start
                     && (!groups.is_recurrent() || self.states.find(&hash).is_some())
+                    && self.settings.span_across(&sequence.request, (block + 1) * BLOCK_TOKENS).is_none()
                 {
                     end = end.max(block + 1);
                 }

@@ -30,6 +30,7 @@ mod tests;
 mod window;
 
 use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -46,7 +47,7 @@ pub use self::proposals::{Wish, Wishes};
 use self::sequence::Sequence;
 pub use self::sequence::{Request, SequenceId};
 use self::state::{State, Tail};
-use crate::Event;
+use crate::{Event, Image};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -68,9 +69,31 @@ pub struct Settings {
     pub long_rope_after: Option<usize>,
     /// Whether the shards take a pass that follows one which is still running.
     pub plan_ahead: bool,
+    /// Whether an image takes fewer rotary positions than tokens.
+    pub multimodal_rope: bool,
+    /// The longest span of an image, if spans attend both ways and so are never cut. Otherwise 0.
+    pub whole_span_tokens: usize,
 }
 
 impl Settings {
+    /// The span that a row could not begin or end at `border`, as it would be cut.
+    fn span_across(&self, request: &Request, border: usize) -> Option<Range<usize>> {
+        let images = if self.whole_span_tokens > 0 { &request.images[..] } else { &[] };
+        images
+            .iter()
+            .flat_map(|image| &image.spans)
+            .find(|span| span.start < border && border < span.end)
+            .cloned()
+    }
+
+    /// For a row from `start`. See `Row::rope_lag`.
+    fn rope_lag(&self, request: &Request, start: usize) -> u32 {
+        let is_past =
+            |image: &&Image| self.multimodal_rope && image.spans.last().is_some_and(|span| span.end <= start);
+        let grids = request.images.iter().filter(is_past).filter_map(|image| image.chunk.patches);
+        grids.map(|grid| grid.rope_lag() as u32).sum()
+    }
+
     fn is_long(&self, tokens: usize) -> bool {
         self.long_rope_after.is_some_and(|most| tokens > most)
     }

@@ -8,6 +8,7 @@ use super::Scheduler;
 use super::blocks::BlockHash;
 use super::costs::{Budget, Target};
 use super::ledger::{CallId, CallerId, Owner};
+use super::sequence::Sequence;
 
 /// A caller's oldest prompt gets its budget divided by this, so that shorter ones cannot starve it.
 const OLDEST_SHARE: usize = 4;
@@ -60,8 +61,9 @@ impl Scheduler {
         let token_awaited = decode_units > 0.0 || shortest.gap() <= interactive.tokens(shortest.computed);
         let mut budget = if token_awaited { interactive } else { budget_for(Target::THROUGHPUT) };
 
-        let callers = self.by_caller(prompts);
         let mut grants = Grants { forward, filling: HashSet::new(), waits_for };
+        self.grant_whole_span(&prompts, &mut grants);
+        let callers = self.by_caller(prompts);
         for (place, prompts) in callers.iter().enumerate() {
             let parts = callers.len().min(MOST_CALLERS).saturating_sub(place).max(1);
             budget.lend(parts, |budget| {
@@ -71,6 +73,27 @@ impl Scheduler {
                 prompts.iter().for_each(|&index| self.grant_prompt(index, budget, &mut grants));
             });
         }
+    }
+
+    /// A span that cannot be cut may be over any share of the budget. So one of them, that which has waited
+    /// longest, comes on top of it.
+    fn grant_whole_span(&mut self, prompts: &[usize], grants: &mut Grants) {
+        let spans = prompts.iter().filter_map(|&index| {
+            let Sequence { request, computed, last_step, .. } = &self.sequences[index];
+            Some((*last_step, index, self.settings.span_across(request, computed + 1)?.end - computed))
+        });
+        if let Some((_, index, tokens)) = spans.min()
+            && self.grant(index, tokens, grants.forward) > 0
+        {
+            grants.filling.extend(self.next_block_hash(index));
+        }
+    }
+
+    /// That of the block which a sequence fills next, if others could take it from the cache.
+    fn next_block_hash(&mut self, index: usize) -> Option<BlockHash> {
+        let can_hit = self.settings.prefix_caching && !self.settings.groups.is_recurrent();
+        let sequence = &mut self.sequences[index];
+        sequence.reusable_blocks().next().filter(|_| can_hit).map(|block| sequence.hash(block))
     }
 
     /// Those with least work come first, and the one that has waited longest is among the first few.
@@ -104,19 +127,15 @@ impl Scheduler {
                 return;
             }
         }
-        let can_hit = self.settings.prefix_caching && !self.settings.groups.is_recurrent();
-        let sequence = &mut self.sequences[index];
         // If another row fills its next block, it takes that from the cache in the next step.
-        let next_block = sequence.reusable_blocks().next().filter(|_| can_hit);
-        let next_hash = next_block.map(|block| sequence.hash(block));
+        let (next_hash, sequence) = (self.next_block_hash(index), &self.sequences[index]);
         if sequence.planned == 0 && next_hash.is_some_and(|hash| grants.filling.contains(&hash)) {
             return;
         }
-        let sequence = &self.sequences[index];
         let (start, scored) = (sequence.computed + sequence.planned, sequence.scores.is_some());
         let rationed = scored || start < sequence.reached;
         let most = self.computable(sequence).min(if scored { MAX_SCORED_TOKENS } else { usize::MAX });
-        let wanted = budget.prompt_tokens(start, rationed).min(most - sequence.planned);
+        let wanted = budget.prompt_tokens(start, rationed).min(most.saturating_sub(sequence.planned));
         let granted = self.grant(index, wanted, grants.forward);
         budget.spend(start, granted, rationed);
         grants.filling.extend(next_hash.filter(|_| granted > 0));

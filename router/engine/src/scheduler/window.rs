@@ -18,8 +18,9 @@ pub struct Window {
 }
 
 impl Window {
-    pub fn new(Settings { groups, max_prefill_tokens, .. }: &Settings) -> Self {
-        let peak = groups.window_blocks_for(groups.longest_row().min(*max_prefill_tokens));
+    pub fn new(Settings { groups, max_prefill_tokens, whole_span_tokens, .. }: &Settings) -> Self {
+        let peak =
+            groups.window_blocks_for(groups.longest_row().min(*max_prefill_tokens).max(*whole_span_tokens));
         Self { size: groups.window, peak: peak.min(groups.window_blocks), first: 0, blocks: Vec::new() }
     }
 

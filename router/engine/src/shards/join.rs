@@ -42,7 +42,9 @@ impl Shards {
             startup.on_all("loading the model", async |mut rank| rank.info(InfoRequest {}).await).await?;
         let info = check_infos(infos, &sockets)?;
 
-        let warmup = WarmupRequest { collective_id: info.collective_id.clone(), ..warmup };
+        // An image that cannot be cut may come on top of a step's budget.
+        let max_step_tokens = warmup.max_step_tokens.saturating_add(info.whole_span_tokens);
+        let warmup = WarmupRequest { collective_id: info.collective_id.clone(), max_step_tokens, ..warmup };
         let warm = startup.on_all("warming up", async |mut rank| rank.warmup(warmup.clone()).await).await?;
         let least = |count: fn(&WarmupResponse) -> u32| warm.iter().map(count).min().unwrap_or(0);
         let room = WarmupResponse {

@@ -8,12 +8,11 @@ use image::RgbImage;
 use tengen_model::{FileError, ProcessorFiles};
 use tengen_proto::{FeatureLayout, ImageChunk};
 
-use super::Tiles;
-use super::settings::{Size, length};
+use super::chunks::{Resized, Tiles};
+use super::family::{Family, Tokens};
+use super::settings::{HALF_COLOURS, Normalization, Size, length, normalization};
 use crate::resample::{Filter, resize};
-
-pub const MEAN: [f64; 3] = [0.5; 3];
-pub const DEVIATION: [f64; 3] = [0.5; 3];
+use crate::{Detail, ImageError};
 
 const DEFAULT_TILE: u32 = 364;
 
@@ -22,7 +21,9 @@ const LONGEST_EDGE: u32 = 4096;
 
 pub struct Idefics {
     /// Whether the model's files ask for a grid.
-    pub splits: bool,
+    splits: bool,
+    /// Beside the overview.
+    max_tiles: u32,
     first_resize: FirstResize,
     tile: u32,
     filter: Filter,
@@ -38,7 +39,7 @@ enum FirstResize {
 }
 
 impl Idefics {
-    pub fn new(files: &ProcessorFiles) -> Result<Self, FileError> {
+    pub fn new(files: &ProcessorFiles, cap: u32) -> Result<Self, FileError> {
         let tile = files.setting::<Size>("max_image_size")?.map_or(DEFAULT_TILE, |size| size.sides().0);
         let first_resize = match files.setting("size")? {
             _ if files.setting("do_resize")? == Some(false) => FirstResize::Skipped,
@@ -56,6 +57,7 @@ impl Idefics {
         }
         Ok(Self {
             splits: files.setting("do_image_splitting")?.unwrap_or(true),
+            max_tiles: (cap / (patches / shuffle).pow(2)).saturating_sub(1),
             first_resize,
             tile,
             filter: files.setting("resample")?.unwrap_or(Filter::Lanczos),
@@ -63,29 +65,6 @@ impl Idefics {
             boundary_token: files.token("fake_image_token", "<fake_token_around_image>"),
             overview_token: files.token("global_image_token", "<global-img>"),
         })
-    }
-
-    pub fn max_pixels(&self) -> usize {
-        let edge = match self.first_resize {
-            FirstResize::Skipped => LONGEST_EDGE,
-            FirstResize::LongestEdge(edge) => edge.min(LONGEST_EDGE),
-            FirstResize::Exact { width, height } => width.max(height),
-        };
-        (edge.next_multiple_of(self.tile) as usize).pow(2) + (self.tile as usize).pow(2)
-    }
-
-    pub fn tile(&self, picture: &RgbImage, split: bool) -> Tiles {
-        let resized = resize(picture, self.first_size(picture.dimensions()), self.filter);
-        let whole = match split {
-            true => resize(&resized, self.grid_size(resized.dimensions()), self.filter),
-            false => Cow::Borrowed(&*resized),
-        };
-        let mut tiles = Tiles::new(self.tile, FeatureLayout::Tiles { per_tile: self.features_per_tile });
-        if split && whole.dimensions() != (self.tile, self.tile) {
-            tiles.push_grid(&whole);
-        }
-        tiles.push_overview(&resize(&whole, (self.tile, self.tile), self.filter));
-        tiles
     }
 
     fn first_size(&self, size: (u32, u32)) -> (u32, u32) {
@@ -100,14 +79,53 @@ impl Idefics {
         }
     }
 
+    /// The largest grid within the cap, or else one tile.
     fn grid_size(&self, (width, height): (u32, u32)) -> (u32, u32) {
-        let edge = width.max(height).next_multiple_of(self.tile);
-        let (width, height) = with_longest_edge((width, height), edge, 1);
-        (width.next_multiple_of(self.tile), height.next_multiple_of(self.tile))
+        let mut grids = (1..=width.max(height).div_ceil(self.tile)).map(|tiles| {
+            let (width, height) = with_longest_edge((width, height), tiles * self.tile, 1);
+            (width.div_ceil(self.tile), height.div_ceil(self.tile))
+        });
+        let (columns, rows) =
+            grids.rfind(|(columns, rows)| columns * rows <= self.max_tiles).unwrap_or((1, 1));
+        (columns * self.tile, rows * self.tile)
+    }
+}
+
+impl Family for Idefics {
+    fn normalization(&self, files: &ProcessorFiles) -> Result<Normalization, FileError> {
+        normalization(files, Some(HALF_COLOURS))
     }
 
-    pub fn expansion(&self, chunk: &ImageChunk, marker: &str) -> String {
-        let (boundary, features) = (&self.boundary_token, marker.repeat(self.features_per_tile));
+    fn fewest_features(&self) -> u32 {
+        self.features_per_tile as u32
+    }
+
+    fn max_pixels(&self) -> usize {
+        let edge = match self.first_resize {
+            FirstResize::Skipped => LONGEST_EDGE,
+            FirstResize::LongestEdge(edge) => edge.min(LONGEST_EDGE),
+            FirstResize::Exact { width, height } => width.max(height),
+        };
+        (edge.next_multiple_of(self.tile) as usize).pow(2) + (self.tile as usize).pow(2)
+    }
+
+    fn resize(&self, picture: &RgbImage, detail: Detail) -> Result<Resized, ImageError> {
+        let split = if detail == Detail::Auto { self.splits } else { detail == Detail::High };
+        let resized = resize(picture, self.first_size(picture.dimensions()), self.filter);
+        let whole = match split {
+            true => resize(&resized, self.grid_size(resized.dimensions()), self.filter),
+            false => Cow::Borrowed(&*resized),
+        };
+        let mut tiles = Tiles::new(self.tile, FeatureLayout::Tiles { per_tile: self.features_per_tile });
+        if split && whole.dimensions() != (self.tile, self.tile) {
+            tiles.push_grid(&whole);
+        }
+        tiles.push(&resize(&whole, (self.tile, self.tile), self.filter));
+        Ok(tiles.finish(picture))
+    }
+
+    fn expansion(&self, chunk: &ImageChunk, tokens: &Tokens) -> String {
+        let (boundary, features) = (&self.boundary_token, tokens.feature.repeat(self.features_per_tile));
         let mut text = String::new();
         for row in 1..=chunk.grid_rows {
             for column in 1..=chunk.grid_columns {

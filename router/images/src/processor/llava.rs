@@ -6,14 +6,13 @@ use std::cmp::Reverse;
 
 use image::{RgbImage, imageops};
 use tengen_model::{FileError, ProcessorFiles};
-use tengen_proto::FeatureLayout;
+use tengen_proto::{FeatureLayout, ImageChunk};
 
-use super::Tiles;
-use super::settings::{Size, length};
+use super::chunks::{Resized, Tiles};
+use super::family::Family;
+use super::settings::{CLIP_COLOURS, Normalization, Size, length, normalization, tile_size};
 use crate::resample::{Filter, resize};
-
-pub const MEAN: [f64; 3] = [0.48145466, 0.4578275, 0.40821073];
-pub const DEVIATION: [f64; 3] = [0.26862954, 0.26130258, 0.27577711];
+use crate::{Detail, ImageError};
 
 const DEFAULT_GRIDS: [(u32, u32); 5] = [(336, 672), (672, 336), (672, 672), (1008, 336), (336, 1008)];
 
@@ -23,25 +22,20 @@ pub struct Llava {
     side: usize,
     /// The heights and widths to choose from, in pixels.
     grids: Vec<(u32, u32)>,
+    cap: usize,
     filter: Filter,
 }
 
 impl Llava {
-    pub fn new(files: &ProcessorFiles) -> Result<Self, FileError> {
+    pub fn new(files: &ProcessorFiles, cap: u32) -> Result<Self, FileError> {
         // Older processor files have no patch size, so the encoder's own config decides.
         let (default_tile, default_patch) = match files.config::<serde_json::Value>("vision_config")? {
             None => (336, 14),
             Some(tower) if tower["model_type"] == "siglip_vision_model" => (224, 16),
             Some(_) => (224, 32),
         };
-        let tile = length(files, "vision_config.image_size", default_tile)?;
+        let tile = tile_size(files, default_tile, &["size", "crop_size"])?;
         let side = (tile / length(files, "vision_config.patch_size", default_patch)?) as usize;
-        for name in ["size", "crop_size"] {
-            if files.setting::<Size>(name)?.is_some_and(|size| size.sides() != (tile, tile)) {
-                return Err(files.invalid(format!("{name} must be the vision encoder's image_size, {tile}")));
-            }
-        }
-
         let listed: Option<Vec<Size>> =
             files.setting("image_grid_pinpoints")?.or(files.config("image_grid_pinpoints")?);
         let grids =
@@ -50,18 +44,53 @@ impl Llava {
         if grids.is_empty() || !grids.iter().all(whole) {
             return Err(files.invalid(format!("image_grid_pinpoints must list multiples of {tile}")));
         }
-        Ok(Self { tile, side, grids, filter: files.setting("resample")?.unwrap_or(Filter::Bicubic) })
+        Ok(Self {
+            tile,
+            side,
+            grids,
+            cap: cap as usize,
+            filter: files.setting("resample")?.unwrap_or(Filter::Bicubic),
+        })
     }
 
-    pub fn max_pixels(&self) -> usize {
+    /// The first of the smallest grids among those that keep the most of the picture's pixels.
+    fn best_grid(&self, picture: &RgbImage) -> Option<(u32, u32)> {
+        let area = |width: u32, height: u32| u64::from(width) * u64::from(height);
+        let fits_cap = |&(height, width): &(u32, u32)| {
+            let (grid_rows, grid_columns, (width, height)) =
+                (height / self.tile, width / self.tile, picture.dimensions());
+            let chunk = ImageChunk { grid_rows, grid_columns, height, width, ..ImageChunk::default() };
+            FeatureLayout::Mosaic { side: self.side }.count(&chunk) <= self.cap
+        };
+        self.grids.iter().copied().filter(fits_cap).min_by_key(|&(height, width)| {
+            let (across, down) = scales(picture, (height, width));
+            let scaled = |length: u32| (f64::from(length) * across.min(down)) as u32;
+            let kept = area(scaled(picture.width()), scaled(picture.height()));
+            (Reverse(kept.min(area(picture.width(), picture.height()))), area(width, height))
+        })
+    }
+}
+
+impl Family for Llava {
+    fn normalization(&self, files: &ProcessorFiles) -> Result<Normalization, FileError> {
+        normalization(files, Some(CLIP_COLOURS))
+    }
+
+    fn fewest_features(&self) -> u32 {
+        (self.side * self.side + 1) as u32
+    }
+
+    fn max_pixels(&self) -> usize {
         let grid = self.grids.iter().map(|&(height, width)| height as usize * width as usize).max();
         grid.unwrap_or(0) + (self.tile as usize).pow(2)
     }
 
-    pub fn tile(&self, picture: &RgbImage, split: bool) -> Tiles {
+    fn resize(&self, picture: &RgbImage, detail: Detail) -> Result<Resized, ImageError> {
         let mut tiles = Tiles::new(self.tile, FeatureLayout::Mosaic { side: self.side });
-        tiles.push_overview(&resize(picture, (self.tile, self.tile), self.filter));
-        if split && let Some((height, width)) = self.best_grid(picture) {
+        tiles.push(&resize(picture, (self.tile, self.tile), self.filter));
+        if detail != Detail::Low
+            && let Some((height, width)) = self.best_grid(picture)
+        {
             let (across, down) = scales(picture, (height, width));
             let scaled = |length: u32, scale: f64| (f64::from(length) * scale).ceil() as u32;
             let size = if across < down {
@@ -74,18 +103,7 @@ impl Llava {
             imageops::replace(&mut canvas, &*resize(picture, size, self.filter), left.into(), top.into());
             tiles.push_grid(&canvas);
         }
-        tiles
-    }
-
-    /// The first of the smallest grids among those that keep the most of the picture's pixels.
-    fn best_grid(&self, picture: &RgbImage) -> Option<(u32, u32)> {
-        let area = |width: u32, height: u32| u64::from(width) * u64::from(height);
-        self.grids.iter().copied().min_by_key(|&(height, width)| {
-            let (across, down) = scales(picture, (height, width));
-            let scaled = |length: u32| (f64::from(length) * across.min(down)) as u32;
-            let kept = area(scaled(picture.width()), scaled(picture.height()));
-            (Reverse(kept.min(area(picture.width(), picture.height()))), area(width, height))
-        })
+        Ok(tiles.finish(picture))
     }
 }
 

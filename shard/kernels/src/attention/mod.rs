@@ -68,6 +68,8 @@ struct Task<'a> {
     sequence: &'a Sequence<'a>,
     /// The step's index of the sequence's first token.
     first_token: usize,
+    /// Each of its tokens sees all positions below this, later ones too.
+    reach: usize,
     kv_head: usize,
     /// Counted from the sequence's first token.
     rows: Range<usize>,
@@ -83,15 +85,13 @@ struct Job<'a> {
     tokens: usize,
     group: usize,
     window: usize,
-    causal: bool,
     sinks: Option<&'a [f32]>,
 }
 
 impl Job<'_> {
     fn visible(&self, task: &Task, row: usize) -> Range<usize> {
-        let Sequence { start, len, .. } = *task.sequence;
-        let end = if self.causal { start + row / self.group + 1 } else { start + len };
-        end.saturating_sub(self.window)..end
+        let end = task.sequence.start + row / self.group + 1;
+        end.saturating_sub(self.window)..end.max(task.reach)
     }
 
     fn segments(&self, task: &Task) -> Range<usize> {
@@ -117,7 +117,7 @@ impl Job<'_> {
         let (mut merged, mut latest) = (Partials::new(visible.len(), width), Partials::new(TILE_ROWS, width));
         let Scores(scores) = &mut Scores([0.0; TILE_ROWS * SEGMENT]);
         let Sequence { start, len, blocks } = *task.sequence;
-        let blocks = &blocks[..(start + len).div_ceil(BLOCK_TOKENS)];
+        let blocks = &blocks[..(start + len).max(task.reach).div_ceil(BLOCK_TOKENS)];
         for segment in segments {
             let (pages, base) =
                 (Pages::<L>::new(self.cache, blocks, task.kv_head, segment), segment * SEGMENT);
@@ -183,7 +183,7 @@ impl Kernels {
         attention: &Attention,
         variant: Variant,
     ) -> Vec<f32> {
-        self.attend_with(qkv, cache, sequences, attention, variant, true)
+        self.attend_reaching(qkv, cache, sequences, &[], attention, variant)
     }
 
     /// Attention in which every token of `qkv` sees every other, as in a vision encoder.
@@ -200,17 +200,36 @@ impl Kernels {
         let attention =
             Attention { heads, scale, window: None, rotary: Rotary { cos: &[], sin: &[] }, qk_norm: None };
         let sequence = Sequence { start: 0, len, blocks: &blocks };
-        Ok(self.attend_with(qkv, &mut cache, &[sequence], &attention, Variant::default(), false))
+        Ok(self.attend_reaching(qkv, &mut cache, &[sequence], &[len], &attention, Variant::default()))
     }
 
-    fn attend_with(
+    /// Norms, rotates and writes rows of `keys | values`, and attends to nothing.
+    pub fn write_cache(
+        &self,
+        kv: &[f32],
+        cache: &mut KvCache,
+        sequences: &[Sequence],
+        attention: &Attention,
+    ) {
+        let (stored_heads, tokens) =
+            (2 * cache.layout.kv_heads, sequences.iter().map(|s| s.len).sum::<usize>());
+        assert!(
+            tokens > 0 && kv.len() == tokens * stored_heads * cache.layout.head_dim,
+            "the rows are not whole"
+        );
+        self.store(kv, cache, sequences, &Attention { heads: 0, ..*attention }, stored_heads);
+    }
+
+    /// As [`Self::attend_variant`], but the tokens of a sequence also see the later positions below its entry
+    /// in `reaches`, if it has one. Its blocks must go that far.
+    pub fn attend_reaching(
         &self,
         qkv: &[f32],
         cache: &mut KvCache,
         sequences: &[Sequence],
+        reaches: &[usize],
         attention: &Attention,
         Variant { sinks, queries_only }: Variant,
-        causal: bool,
     ) -> Vec<f32> {
         let (heads, kv_heads, dim) = (attention.heads, cache.layout.kv_heads, cache.layout.head_dim);
         let tokens: usize = sequences.iter().map(|sequence| sequence.len).sum();
@@ -229,14 +248,14 @@ impl Kernels {
         }
         let queries = self.store(qkv, cache, sequences, attention, stored_heads);
         let (group, window) = (heads / kv_heads, attention.window.unwrap_or(usize::MAX));
-        let job = Job { queries: &queries, cache, tokens, group, window, causal, sinks };
+        let job = Job { queries: &queries, cache, tokens, group, window, sinks };
 
         let (mut tasks, mut first_token) = (Vec::new(), 0);
-        for sequence in sequences {
-            let rows = sequence.len * group;
+        for (index, sequence) in sequences.iter().enumerate() {
+            let (rows, reach) = (sequence.len * group, reaches.get(index).copied().unwrap_or(0));
             for kv_head in 0..kv_heads {
                 let pieces = (0..rows).step_by(TASK_ROWS).map(|row| row..rows.min(row + TASK_ROWS));
-                tasks.extend(pieces.map(|rows| Task { sequence, first_token, kv_head, rows }));
+                tasks.extend(pieces.map(|rows| Task { sequence, first_token, reach, kv_head, rows }));
             }
             first_token += sequence.len;
         }

@@ -67,7 +67,7 @@ fn expansions(
     let size = plain_dim + value_dim;
     let both = stack("kv_b_proj", size, kv_rank)?;
     Ok([
-        each(&|rows| loader.pack_transposed(both.rows(rows).rows(0..plain_dim), 1, None), size)?,
+        each(&|rows| loader.pack_transposed(&[both.rows(rows).rows(0..plain_dim)], 1, None), size)?,
         each(&|rows| loader.pack(&[both.rows(rows).rows(plain_dim..size)], None), size)?,
     ])
 }

@@ -32,13 +32,17 @@ impl Cache {
         self.pages.shape.kv_heads * self.pages.shape.head_dim.div_ceil(self.kernel().1)
     }
 
-    fn prompts(&self, sequences: &[Sequence]) -> Result<Option<Prompts<'_>>> {
-        let prompts = Vec::from_iter(sequences.iter().copied().filter(is_prompt));
-        if !self.pages.flash || prompts.is_empty() {
+    fn prompts(
+        &self,
+        sequences: &[Sequence],
+        for_flash: impl Fn(&Sequence) -> bool,
+    ) -> Result<Option<Prompts<'_>>> {
+        let prompts = Vec::from_iter(sequences.iter().copied().filter(&for_flash));
+        if prompts.is_empty() {
             return Ok(None);
         }
         let kinds =
-            sequences.iter().flat_map(|sequence| std::iter::repeat_n(is_prompt(sequence), sequence.len));
+            sequences.iter().flat_map(|sequence| std::iter::repeat_n(for_flash(sequence), sequence.len));
         let tokens =
             Vec::from_iter((0..).zip(kinds).filter_map(|(token, is_prompt)| is_prompt.then_some(token)));
         let tokens = (prompts.len() < sequences.len()).then(|| self.gpu.stage(&tokens));
@@ -57,12 +61,16 @@ impl KvCache for Cache {
             (sequence.start..sequence.start + sequence.len)
                 .map(|position| [slot(sequence.blocks, position) as u32])
         });
+        let takes_all = self.pages.flash_takes(sequences);
+        let for_flash = |sequence: &Sequence| {
+            self.pages.flash && is_prompt(sequence) && (takes_all || sequence.reach == 0)
+        };
         Ok(Box::new(Step {
             cache: self,
             slots: gpu.stage_rows(slots, [NONE]),
             ropes: ropes.iter().map(|rotary| Rope::stage(gpu, rotary)).collect(),
-            tasks: Tasks::stage(gpu, self.pages.shape, self.parts(), sequences),
-            prompts: self.prompts(sequences)?,
+            tasks: Tasks::stage(gpu, self.pages.shape, self.parts(), sequences, for_flash),
+            prompts: self.prompts(sequences, for_flash)?,
         }))
     }
 }
@@ -70,18 +78,23 @@ impl KvCache for Cache {
 struct Rope {
     positions: Input,
     frequencies: Input,
+    axes: Option<Input>,
     pairs: usize,
     factor: f32,
 }
 
 impl Rope {
-    fn stage(gpu: &Gpu, Rotary { frequencies, factor, positions, .. }: &Rotary) -> Self {
+    fn stage(gpu: &Gpu, Rotary { frequencies, axes, factor, positions, .. }: &Rotary) -> Self {
         let pairs = frequencies[0].len();
-        let positions = positions
-            .iter()
-            .map(|at| [at.position as u32, if at.long { pairs as u32 } else { 0 }, at.query_scale.to_bits()]);
+        let positions = positions.iter().map(|at| {
+            let ([row, column], first) =
+                (at.offsets.map(|offset| offset as u32), if at.long { pairs as u32 } else { 0 });
+            [at.position as u32, row, column, first, at.query_scale.to_bits()]
+        });
+        let axes =
+            (!axes.is_empty()).then(|| gpu.stage(&Vec::from_iter(axes.iter().map(|axis| *axis as u32))));
         let frequencies = gpu.stage(bytemuck::cast_slice(&frequencies.concat()));
-        Self { positions: gpu.stage_rows(positions, [0; 3]), frequencies, pairs, factor: *factor }
+        Self { positions: gpu.stage_rows(positions, [0; 5]), frequencies, axes, pairs, factor: *factor }
     }
 }
 
@@ -101,15 +114,21 @@ struct Step<'a> {
 }
 
 impl Step<'_> {
-    /// Gives the queries.
-    fn rotate_and_store(&self, pages: &LayerPages, qkv: &Tensor, attention: &Attention) -> Result<Tensor> {
+    /// Gives the `heads` queries that each row begins with.
+    fn rotate_and_store(
+        &self,
+        pages: &LayerPages,
+        heads: usize,
+        qkv: &Tensor,
+        attention: &Attention,
+    ) -> Result<Tensor> {
         const WARPS: usize = 4;
-        let (gpu, KvShape { heads, kv_heads, head_dim, kind, .. }) =
-            (&*self.cache.gpu, self.cache.pages.shape);
+        let (gpu, KvShape { kv_heads, head_dim, kind, .. }) = (&*self.cache.gpu, self.cache.pages.shape);
         let ((tokens, width), rope) = (qkv.dims2()?, attention.rope.map(|rope| &self.ropes[rope]));
         let stored = if kind == KvKind::Latent { kv_heads } else { 2 * kv_heads };
         let parts = if attention.queries_only { heads } else { heads + stored };
-        let queries = gpu.tensor((tokens, heads * head_dim), qkv.dtype())?;
+        let queries =
+            if heads == 0 { qkv.clone() } else { gpu.tensor((tokens, heads * head_dim), qkv.dtype())? };
         let grid = [(tokens * parts).div_ceil(WARPS), 1];
         gpu.launch(
             Kernel { name: "rotate_and_store", dtype: qkv.dtype(), grid, threads: WARPS * WARP },
@@ -119,7 +138,11 @@ impl Step<'_> {
                 &pages.steps.as_ref().map_or([None; 2], |steps| steps.each_ref().map(Some)),
                 &attention.qk_norm.map_or([None; 2], |weights| weights.each_ref().map(Some)),
                 &attention.value_norm,
-                &[rope.map(|rope| rope.positions), rope.map(|rope| rope.frequencies)],
+                &[
+                    rope.map(|rope| rope.positions),
+                    rope.map(|rope| rope.frequencies),
+                    rope.and_then(|rope| rope.axes),
+                ],
                 &self.slots,
                 &[tokens, parts, heads, kv_heads, head_dim, rope.map_or(0, |rope| rope.pairs)],
                 &(width < parts * head_dim),
@@ -166,7 +189,7 @@ impl Step<'_> {
 impl Pass for Step<'_> {
     fn attend(&mut self, layer: usize, qkv: &Tensor, attention: &Attention) -> Result<Tensor> {
         let Cache { gpu, pages: Pages { layers, shape, .. } } = self.cache;
-        let queries = self.rotate_and_store(&layers[layer], qkv, attention)?;
+        let queries = self.rotate_and_store(&layers[layer], shape.heads, qkv, attention)?;
         // Flash attention takes no sinks.
         let Some(Prompts { reads, tokens }) = self.prompts.as_mut().filter(|_| attention.sinks.is_none())
         else {
@@ -184,8 +207,12 @@ impl Pass for Step<'_> {
         if tokens.is_none() {
             return Ok(mixed);
         }
-        let out = self.run(self.tasks.without_prompts, &layers[layer], &queries, attention)?;
+        let out = self.run(self.tasks.without_flash, &layers[layer], &queries, attention)?;
         rowwise::place(gpu, &mixed, &out, tokens, 0)?;
         Ok(out)
+    }
+
+    fn store(&mut self, layer: usize, kv: &Tensor, attention: &Attention) -> Result<()> {
+        self.rotate_and_store(&self.cache.pages.layers[layer], 0, kv, attention).map(drop)
     }
 }

@@ -7,14 +7,16 @@ use tengen_proto::{BLOCK_TOKENS, BlockId};
 
 use crate::elements;
 use crate::ops::{
-    Activation, AddNorm, Attention, Clamp, Convolution, Gate, KvKind, KvShape, Linear, Mlp, NormPart, Ops,
-    Position, Rotary, Router, Routing, Rule, Scan, Sequence, Span, StateShape, Weights,
+    Activation, AddNorm, Attention, Axis, Clamp, Convolution, Gate, KvKind, KvShape, Linear, Mlp, NormPart,
+    Ops, Position, Rotary, Router, Routing, Rule, Scan, Sequence, Span, StateShape, Weights,
 };
 
 /// The sizes of a model that decide which kernels it launches.
 #[derive(Default)]
 pub struct Shapes {
     pub pools: Vec<KvShape>,
+    /// The vision tower's heads.
+    pub tower: Option<KvShape>,
     pub states: Option<StateShape>,
     pub routings: Vec<Routing>,
     pub quantized: bool,
@@ -39,6 +41,9 @@ impl Shapes {
         cases.extend(self.pools.iter().map(|&shape| {
             ("attention", Box::new(move |case: &mut Case| case.attention(shape, SPLIT_CONTEXT)) as Run)
         }));
+        cases.extend(
+            self.tower.map(|shape| ("tower", Box::new(move |case: &mut Case| case.tower(shape)) as Run)),
+        );
         cases.extend(
             self.states
                 .map(|shape| ("recurrent", Box::new(move |case: &mut Case| case.recurrence(shape)) as Run)),
@@ -268,8 +273,11 @@ impl<'a> Case<'a> {
 
         let long = (context + 1).div_ceil(BLOCK_TOKENS);
         let blocks = Vec::from_iter((0..long as u32 + 4).rev());
-        let run = |start, len, first| Sequence { start, len, blocks: &blocks[first..] };
-        let prompts = [run(0, context, 0), run(0, 37, long)];
+        let run = |start, len, first| Sequence::causal(start, len, &blocks[first..]);
+        // Text, and then a picture that attends both ways.
+        let prompts = [run(0, context, 0), run(0, 20, long), Sequence { reach: 37, ..run(20, 17, long) }];
+        let axes =
+            Vec::from_iter([Axis::Time, Axis::Row, Axis::Column].into_iter().cycle().take(head_dim / 2));
         let mixed = [run(context, 1, 0), run(0, 12, long + 2), run(37, 3, long)];
         let mut results = Vec::new();
         for (attention, window) in [(plain, shape.window), (full, Some(45))] {
@@ -277,21 +285,27 @@ impl<'a> Case<'a> {
             let mut cache = self.ops.kv_cache(shape)?;
             let own_values = kind != KvKind::Latent && attention.value_norm.is_none();
             let width = (heads + kv_heads * (1 + usize::from(own_values))) * head_dim;
-            for sequences in [&prompts[..], &mixed] {
+            for (sequences, is_mixed) in [(prompts, false), (mixed, true)] {
                 let positions = sequences.iter().flat_map(|run| run.start..run.start + run.len);
                 let ropes = [(head_dim / 2, if own_values { 1.5 } else { 1.0 }), (head_dim.div_ceil(4), 1.0)]
                     .map(|(pairs, query_scale)| {
-                        let at = |position| Position { position, long: position % 2 == 1, query_scale };
+                        let at = |position| Position {
+                            position,
+                            offsets: [position / 7, position % 7],
+                            long: position % 2 == 1,
+                            query_scale,
+                        };
                         Rotary::new(
                             frequencies.each_ref().map(|all| &all[..pairs]),
+                            &axes[..pairs],
                             1.125,
                             positions.clone().map(at).collect(),
                         )
                     });
                 let (qkv, mut pass) =
-                    (self.tensor(&[positions.count(), width])?, cache.begin(sequences, &ropes)?);
+                    (self.tensor(&[positions.count(), width])?, cache.begin(&sequences, &ropes)?);
                 results.push(pass.attend(0, &qkv, &attention)?);
-                if sequences.len() == mixed.len() {
+                if is_mixed {
                     let again = Attention {
                         queries_only: true,
                         sinks: Some(&sinks),
@@ -306,6 +320,24 @@ impl<'a> Case<'a> {
             }
         }
         Ok(results)
+    }
+
+    /// Stores the patches of two windows, and then lets some of each attend to all of theirs.
+    pub fn tower(&mut self, shape: KvShape) -> Result<Vec<Tensor>> {
+        let shape = KvShape { blocks: 3, heads: shape.heads / shape.kv_heads, kv_heads: 1, ..shape };
+        let (mut cache, KvShape { heads, head_dim, .. }) = (self.ops.scratch_cache(shape)?, shape);
+        let attention = Attention { scale: 4.0 / (head_dim as f32).sqrt(), ..Attention::default() };
+        let whole = [(44, &[2, 0][..]), (12, &[1])].map(|(len, blocks)| Sequence {
+            start: 0,
+            len,
+            reach: len,
+            blocks,
+        });
+        cache.begin(&whole, &[])?.store(0, &self.tensor(&[56, 2 * head_dim])?, &attention)?;
+        let some = [Sequence { start: 25, len: 19, ..whole[0] }, Sequence { len: 10, ..whole[1] }];
+        let (queries, attention) =
+            (self.tensor(&[29, heads * head_dim])?, Attention { queries_only: true, ..attention });
+        Ok(vec![cache.begin(&some, &[])?.attend(0, &queries, &attention)?])
     }
 
     /// Through copies of states, and tokens that are not committed.

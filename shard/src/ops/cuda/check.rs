@@ -29,6 +29,7 @@ fn check_spread(cuda: &Cuda) -> Result<()> {
 
 /// `ops` call flash attention. A build of it for another GPU gives no error, only memory that it never wrote.
 pub fn check_flash(gpu: &Gpu, ops: &dyn Ops, shapes: &Shapes) -> Result<()> {
+    shapes.tower.iter().try_for_each(|shape| compare(gpu, ops, &|case| case.tower(*shape)))?;
     shapes.pools.iter().try_for_each(|shape| compare(gpu, ops, &|case| case.attention(*shape, SPLIT_CONTEXT)))
 }
 

@@ -75,12 +75,21 @@ impl Ops for Cuda {
         Ok(Box::new(Cache { gpu: self.gpu.clone(), pages }))
     }
 
+    fn scratch_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>> {
+        let portable = Portable { byte_cache: false, ..self.portable.clone() };
+        Self { gpu: self.gpu.clone(), portable }.kv_cache(shape)
+    }
+
     fn states(&self, shape: StateShape, count: usize) -> Result<Box<dyn States>> {
         Ok(Box::new(CudaStates::new(self.gpu.clone(), shape, count)?))
     }
 
     fn tokens<'a>(&self, ids: &'a [u32]) -> Tokens<'a> {
         Tokens { ids, staged: Some(self.gpu.stage_rows(ids.iter().map(|id| [*id]), [0])) }
+    }
+
+    fn begin_piece(&self) {
+        self.gpu.begin_step(None);
     }
 
     fn begin_layer(&self) {
@@ -150,10 +159,6 @@ impl Ops for Cuda {
 
     fn weighted_sums(&self, parts: &[Tensor], terms: &[(f32, u32)], each: usize) -> Result<Tensor> {
         self.portable.weighted_sums(parts, terms, each)
-    }
-
-    fn attend_dense(&self, qkv: &Tensor, heads: usize, scale: f32) -> Result<Tensor> {
-        self.portable.attend_dense(qkv, heads, scale)
     }
 
     fn each(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {

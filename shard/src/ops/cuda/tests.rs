@@ -57,6 +57,14 @@ fn gpu_attention_matches_for_any_head_size_and_group() {
 }
 
 #[test]
+fn gpu_attention_matches_in_a_tower() {
+    compare_in_every_type(
+        &[pool(4, 2, 12), pool(1, 1, 64), pool(1, 1, 72), pool(1, 1, 80)],
+        |case, shape| case.tower(shape),
+    );
+}
+
+#[test]
 fn gpu_attention_matches_over_a_cache_of_bytes() {
     let latent = KvShape { kind: KvKind::Latent, ..pool(3, 1, 80) };
     for (dtype, shape) in TYPES.into_iter().zip([pool(4, 2, 128), pool(3, 1, 12), latent]) {
@@ -157,6 +165,7 @@ mod emulator {
         };
         let shapes = [(12, 8), (16, 72), (72, 136)].map(|(head_dim, key_dim)| Shapes {
             pools: vec![pool(1, 1, head_dim)],
+            tower: None,
             states: Some(states(1, 1, key_dim, 4, 2)),
             routings: vec![routing(4, 2, true, None)],
             quantized: head_dim == 12,

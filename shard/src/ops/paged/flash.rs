@@ -15,6 +15,7 @@ pub struct Flash {
     block_table: Tensor,
     max_seqlen_q: usize,
     max_seqlen_k: usize,
+    causal: bool,
 }
 
 impl Flash {
@@ -25,6 +26,7 @@ impl Flash {
             block_table: Tensor::new(&varlen.block_table[..], device)?.reshape(((), varlen.table_width))?,
             max_seqlen_q: lengths(&varlen.seqlens_q).max().unwrap_or(0),
             max_seqlen_k: lengths(&varlen.seqlens_k).max().unwrap_or(0),
+            causal: varlen.both_ways.iter().all(Option::is_none),
         })
     }
 
@@ -36,7 +38,7 @@ impl Flash {
         window_left: Option<usize>,
     ) -> Result<Tensor> {
         // A right window of 0 makes the call causal.
-        let (window_right, bidirectional_ranges) = (Some(0), None);
+        let (window_right, bidirectional_ranges) = (self.causal.then_some(0), None);
         Ok(candle_flash_attn::flash_attn_varlen_paged_windowed(
             &queries.contiguous()?,
             &pages.keys,

@@ -13,14 +13,13 @@ mod write;
 
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
-use tengen_kernels::Sequence;
 use tengen_proto::BLOCK_TOKENS;
 
 use self::plain::{MAX_TILE_VALUES, Plain};
 use self::varlen::Varlen;
 pub use self::varlen::slot;
 use self::write::Scatters;
-use super::{Attention, KvKind, KvShape};
+use super::{Attention, KvKind, KvShape, Sequence};
 
 /// Every layer's keys and values.
 pub struct Pages {
@@ -92,12 +91,17 @@ impl Pages {
         Ok(Writes { pages: self, scatters: scatters(kv_heads * head_dim)?, steps })
     }
 
+    /// Whether flash attention takes these sequences in one call.
+    pub fn flash_takes(&self, sequences: &[Sequence]) -> bool {
+        self.flash && Varlen::new(sequences).suits_flash(self.shape.window)
+    }
+
     pub fn reads(&self, sequences: &[Sequence]) -> Result<Reads<'_>> {
         let varlen = Varlen::new(sequences);
         Ok(Reads {
             pages: self,
             #[cfg(feature = "flash-attn")]
-            flash: (self.flash && self.device.is_cuda())
+            flash: (self.flash && self.device.is_cuda() && varlen.suits_flash(self.shape.window))
                 .then(|| flash::Flash::new(&varlen, &self.device))
                 .transpose()?,
             plain: None,
@@ -143,7 +147,7 @@ pub struct Reads<'a> {
 }
 
 impl Reads<'_> {
-    /// Causal attention of `(tokens, heads, head_dim)` over what is stored, in the same shape.
+    /// Attention of `(tokens, heads, head_dim)` over what is stored, in the same shape.
     pub fn attend(&mut self, layer: usize, queries: &Tensor, attention: &Attention) -> Result<Tensor> {
         let (pages, KvShape { heads, window, .. }) = (&self.pages.layers[layer], self.pages.shape);
         let window_left = varlen::window_left(window);

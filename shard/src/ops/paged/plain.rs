@@ -37,6 +37,7 @@ struct Tile {
 struct Run<'a> {
     queries: Range<usize>,
     keys: Range<usize>,
+    causal: bool,
     blocks: &'a [u32],
 }
 
@@ -51,12 +52,16 @@ impl Plain {
         let (_, _, kv_heads, head_dim) = pages.dims4()?;
         let first_key = |query: usize| window_left.map_or(0, |left| query.saturating_sub(left));
         let mut tiles: Vec<Vec<Run>> = Vec::new();
-        let rows = lengths(&varlen.seqlens_q).zip(lengths(&varlen.seqlens_k));
-        for ((query_count, key_count), blocks) in rows.zip(varlen.block_table.chunks(varlen.table_width)) {
+        let rows = lengths(&varlen.seqlens_q).zip(lengths(&varlen.seqlens_k)).zip(&varlen.both_ways);
+        for (((query_count, key_count), both_ways), blocks) in
+            rows.zip(varlen.block_table.chunks(varlen.table_width))
+        {
             let max_queries = (max_values / (heads * key_count)).max(1);
-            for start in (key_count - query_count..key_count).step_by(max_queries) {
-                let end = key_count.min(start + max_queries);
-                let run = Run { queries: start..end, keys: first_key(start)..end, blocks };
+            let (first, causal) = (both_ways.unwrap_or(key_count - query_count), both_ways.is_none());
+            for start in (first..first + query_count).step_by(max_queries) {
+                let end = (first + query_count).min(start + max_queries);
+                let keys = first_key(start)..if causal { end } else { key_count };
+                let run = Run { queries: start..end, keys, causal, blocks };
                 let values_per_key = (heads * run.queries.len()).max(kv_heads * head_dim);
                 let fits = |tile: &[Run]| {
                     (tile.len() + 1) * widest(tile).max(run.keys.len()) * values_per_key <= max_values
@@ -82,7 +87,8 @@ impl Plain {
             for (index, visible) in visible.chunks_mut(keys).enumerate() {
                 let run = &runs[index / queries];
                 let query = run.queries.start + index % queries;
-                visible[first_key(query) - run.keys.start..=query - run.keys.start].fill(1);
+                let end = if run.causal { query + 1 } else { run.keys.end };
+                visible[first_key(query) - run.keys.start..end - run.keys.start].fill(1);
             }
             let tokens = token..token + runs.len() * queries;
             token = tokens.end;

@@ -4,13 +4,12 @@ use candle_core::{DType, Device, Tensor};
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
-use tengen_kernels::Sequence;
 use tengen_proto::BLOCK_TOKENS;
 
 use super::Pages;
 use super::plain::Plain;
 use super::varlen::Varlen;
-use crate::ops::{Attention, KvKind, KvShape};
+use crate::ops::{Attention, KvKind, KvShape, Sequence};
 
 const HEADS: usize = 6;
 const KV_HEADS: usize = 2;
@@ -84,7 +83,7 @@ fn check(Case { device, dtype, head_dim, window, room, tolerance }: Case) {
 
         let (mut sequences, mut tokens, mut wanted) = (Vec::new(), Vec::new(), Vec::new());
         for ((history, count), blocks) in histories.iter_mut().zip(counts).zip(blocks.chunks(BLOCKS_EACH)) {
-            sequences.extend((count > 0).then_some(Sequence { start: history.len(), len: count, blocks }));
+            sequences.extend((count > 0).then_some(Sequence::causal(history.len(), count, blocks)));
             for _ in 0..count {
                 // Multiples of 1/64, which every type holds exactly.
                 let mut head = |_| (0..head_dim).map(|_| rng.random_range(-64..=64) as f32 / 64.0).collect();
@@ -127,15 +126,16 @@ fn check(Case { device, dtype, head_dim, window, room, tolerance }: Case) {
 #[test]
 fn arguments_follow_flash_attentions_conventions() {
     let sequences = [
-        Sequence { start: 2 * BLOCK_TOKENS, len: 1, blocks: &[7, 3, 9] },
-        Sequence { start: 0, len: BLOCK_TOKENS, blocks: &[4, 8] },
-        Sequence { start: 30, len: 5, blocks: &[2, 5] },
+        Sequence::causal(2 * BLOCK_TOKENS, 1, &[7, 3, 9]),
+        Sequence::causal(0, BLOCK_TOKENS, &[4, 8]),
+        Sequence::causal(30, 5, &[2, 5]),
     ];
     let expected = Varlen {
         seqlens_q: vec![0, 1, 33, 38],
         seqlens_k: vec![0, 65, 97, 132],
         block_table: vec![7, 3, 9, 4, 0, 0, 2, 5, 0],
         table_width: 3,
+        both_ways: vec![None; 3],
     };
     assert_eq!(Varlen::new(&sequences), expected);
 }

@@ -1,9 +1,10 @@
 //! A step's sequences, in the terms of flash attention's variable-length paged call.
 
-use tengen_kernels::Sequence;
 use tengen_proto::BLOCK_TOKENS;
 
-/// A sequence's queries line up with the end of its keys: the last query sees the last key.
+use crate::ops::Sequence;
+
+/// A causal sequence's queries line up with the end of its keys: the last query sees the last key.
 #[derive(Debug, PartialEq)]
 pub struct Varlen {
     /// Cumulative counts from 0, so one longer than the batch.
@@ -13,21 +14,32 @@ pub struct Varlen {
     /// A row of `table_width` blocks for each sequence. The padding is never read.
     pub block_table: Vec<u32>,
     pub table_width: usize,
+    /// For each sequence that sees all its keys, the position of its first query.
+    pub both_ways: Vec<Option<usize>>,
 }
 
 impl Varlen {
     pub fn new(sequences: &[Sequence]) -> Self {
-        let blocks = |sequence: &Sequence| (sequence.start + sequence.len).div_ceil(BLOCK_TOKENS);
+        let blocks = |sequence: &Sequence| sequence.end().div_ceil(BLOCK_TOKENS);
         let table_width = sequences.iter().map(blocks).max().unwrap_or(0);
+        let both_ways =
+            sequences.iter().map(|sequence| (sequence.reach > 0).then_some(sequence.start)).collect();
         let mut varlen =
-            Self { seqlens_q: vec![0], seqlens_k: vec![0], block_table: Vec::new(), table_width };
+            Self { seqlens_q: vec![0], seqlens_k: vec![0], block_table: Vec::new(), table_width, both_ways };
         for (row, sequence) in sequences.iter().enumerate() {
             varlen.seqlens_q.push(varlen.seqlens_q[row] + sequence.len as u32);
-            varlen.seqlens_k.push(varlen.seqlens_k[row] + (sequence.start + sequence.len) as u32);
+            varlen.seqlens_k.push(varlen.seqlens_k[row] + sequence.end() as u32);
             varlen.block_table.extend(&sequence.blocks[..blocks(sequence)]);
             varlen.block_table.resize((row + 1) * table_width, 0);
         }
         varlen
+    }
+
+    /// Whether one call can do it: flash attention has one kind of mask for all sequences, and places a window
+    /// by the end of the keys.
+    pub fn suits_flash(&self, window: Option<usize>) -> bool {
+        self.both_ways.iter().all(Option::is_none)
+            || window.is_none() && self.both_ways.iter().all(Option::is_some)
     }
 }
 

@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 use candle_core::{Device, Tensor};
-use tengen_kernels::Sequence;
 use tengen_proto::BLOCK_TOKENS;
 
 use super::varlen::slot;
+use crate::ops::Sequence;
 
 /// candle's CUDA scatter goes through its rows one after another, so a prompt's whole blocks move
 /// as one row each, and only the rest token by token.

@@ -35,6 +35,8 @@ const ROOMY: Settings = Settings {
     groups: Groups { window: 0, window_blocks: 0, states: 0, snapshots: 0, unit_bytes: [1; 3] },
     long_rope_after: None,
     plan_ahead: false,
+    multimodal_rope: false,
+    whole_span_tokens: 0,
 };
 
 const PIECE_TIME: Duration = Duration::from_millis(60);

@@ -200,6 +200,11 @@ impl FakeShard {
             assert!(
                 picture.pieces_left == 0 && (span.first_feature + span.length) as usize <= picture.features
             );
+            let borders = [0, picture.features.div_ceil(2), picture.features].map(|border| border as u32);
+            let is_whole = borders
+                .array_windows()
+                .any(|pair| *pair == [span.first_feature, span.first_feature + span.length]);
+            assert!(is_whole || self.settings.whole_span_tokens == 0, "{span:?} is cut");
             for nth in 0..span.length as usize {
                 inputs[span.offset as usize + nth] =
                     feature(picture.pixel, span.first_feature as usize + nth);

@@ -71,7 +71,7 @@ fn submit(bench: &mut Bench, rng: &mut StdRng, owner: Owner) -> (Vec<SequenceId>
     while rng.random_bool(0.4) {
         let pixel = if rng.random_bool(0.03) { BROKEN_PICTURE } else { rng.random_range(1..=6) };
         let end = start + 4 + 7 * usize::from(pixel);
-        if end > length {
+        if end + bench.scheduler.settings.whole_span_tokens.min(1) > length {
             break;
         }
         request.images.push(picture(pixel, 2 + usize::from(pixel), start..end));
@@ -181,6 +181,19 @@ fn so_it_does_with_windows_recurrent_states_and_longrope() {
     assert!(total(|shard| shard.state_copies) > 100);
     assert!(total(|shard| shard.state_trims) > 100);
     assert!(total(|shard| shard.rewinds) > 100);
+}
+
+#[test]
+fn and_with_images_that_are_never_cut() {
+    check(|rng| {
+        let settings = Settings { whole_span_tokens: 23, ..settings(rng) };
+        let mut groups = Groups { window: *[0, 8, 33, 70].choose(rng).unwrap(), ..Groups::default() };
+        if groups.has_window() {
+            let least = groups.window_blocks_for(settings.whole_span_tokens).min(settings.blocks);
+            groups.window_blocks = least + [0, 2, 40].choose(rng).unwrap();
+        }
+        Settings { groups, ..settings }
+    });
 }
 
 #[test]
