@@ -1,6 +1,8 @@
 //! Pictures, through the real server and tiny vision models.
 
+mod budgets;
 mod caching;
+mod exactness;
 mod fetching;
 mod messages;
 mod references;

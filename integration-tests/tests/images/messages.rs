@@ -47,6 +47,28 @@ fn every_dialect_shows_the_model_the_picture() {
 }
 
 #[test]
+fn a_prompt_without_a_template_gets_the_tokens_that_frame_a_picture() {
+    for model in ["tiny-qwen3-vl", "tiny-gemma3-vl", "tiny-gemma4-vl"] {
+        let (server, url) = (Launch::model(fixture(model)).start(), picture("wide"));
+        let (tokens, choices) = answer(&server, &chat(json!([image(&url), text("Describe.")])));
+        let inputs = format!("<|im_start|>user\n![]({url})Describe.<|im_end|>\n<|im_start|>assistant\n");
+        let tgi = json!({"inputs": inputs, "parameters": {"max_new_tokens": 6}});
+        assert_eq!(server.post("/generate", &tgi).ok()["generated_text"], choices[0]["message"]["content"]);
+        assert_eq!(
+            server.post("/tokenize", &json!({"inputs": inputs})).ok().as_array().unwrap().len(),
+            tokens
+        );
+
+        for (kind, chunk) in [
+            ("video", json!({"type": "video_url", "video_url": {"url": url}})),
+            ("audio", json!({"type": "input_audio", "input_audio": {"data": "", "format": "wav"}})),
+        ] {
+            server.post(CHAT, &chat(json!([chunk]))).refused(400, &[kind, "not supported"]);
+        }
+    }
+}
+
+#[test]
 fn a_tool_result_may_be_a_picture() {
     let with = |name| {
         let call =

@@ -3,7 +3,7 @@
 use std::{fs, io::Cursor, path::Path};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use image::{ImageFormat, RgbImage};
 use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 use serde::{Deserialize, de::DeserializeOwned};
@@ -31,7 +31,7 @@ struct Sample {
 struct Tiling {
     config: Value,
     settings: Value,
-    split: bool,
+    detail: String,
     cases: Vec<Tiled>,
 }
 
@@ -90,15 +90,15 @@ fn noise(width: u32, height: u32) -> Vec<u8> {
 
 #[test]
 fn tiles_have_the_bytes_and_the_feature_counts_of_transformers() {
-    for Tiling { config, settings, split, cases } in recorded("tiles.jsonl") {
+    for Tiling { config, settings, detail, cases } in recorded("tiles.jsonl") {
         let images = load(&config, &settings).unwrap();
         for Tiled { width, height, features, sha256 } in cases {
-            let detail = if split { Detail::Auto } else { Detail::Low };
+            let detail = Detail::from_str(&detail, false).unwrap();
             let image = prepare(&images, &noise(width, height), detail).unwrap();
             let digest: String =
                 Sha256::digest(&image.chunk.pixels).iter().map(|b| format!("{b:02x}")).collect();
             assert_eq!((image.chunk.features, digest), (features, sha256), "{width}x{height} {settings}");
-            assert_eq!(image.expansion.matches(images.marker()).count(), features as usize);
+            assert_eq!(image.expansion.matches(images.feature_token()).count(), features as usize);
         }
     }
 }
@@ -110,25 +110,41 @@ fn a_square_picture_takes_2928_tokens_of_llava_next() {
     assert_eq!((features(Detail::Auto), features(Detail::Low)), (2928, 577));
 }
 
+/// For each sample, how the outcome differs from Pillow's.
+fn differences(file: &str) -> Vec<(String, Result<u8, ImageError>)> {
+    let images = padding_model();
+    let compare = |Sample { name, file, width, rgb }| {
+        let worst = prepare(&images, &BASE64_STANDARD.decode(file).unwrap(), Detail::Auto).map(|image| {
+            if width == 0 {
+                return u8::MAX;
+            }
+            let expected =
+                prepare(&images, &bmp(width, BASE64_STANDARD.decode(rgb).unwrap()), Detail::Auto).unwrap();
+            let pairs = image.chunk.pixels.iter().zip(&expected.chunk.pixels);
+            pairs
+                .map(|(ours, theirs)| ours.abs_diff(*theirs))
+                .max()
+                .unwrap()
+                .max((image.hash != expected.hash).into())
+        });
+        (name, worst)
+    };
+    recorded(file).into_iter().map(compare).filter(|(_, worst)| !matches!(worst, Ok(0))).collect()
+}
+
 #[test]
 fn every_kind_of_file_decodes_as_in_pillow() {
-    let images = padding_model();
-    let mut faults = Vec::new();
-    for Sample { name, file, width, rgb } in recorded("formats.jsonl") {
-        let expected = bmp(width, BASE64_STANDARD.decode(rgb).unwrap());
-        let expected = prepare(&images, &expected, Detail::Auto).unwrap();
-        match prepare(&images, &BASE64_STANDARD.decode(file).unwrap(), Detail::Auto) {
-            Err(error) => faults.push(format!("{name}: {error}")),
-            Ok(image) => {
-                let pairs = image.chunk.pixels.iter().zip(&expected.chunk.pixels);
-                let worst = pairs.map(|(ours, theirs)| ours.abs_diff(*theirs)).max().unwrap();
-                if image.hash != expected.hash {
-                    faults.push(format!("{name}: off by {worst}"));
-                }
-            }
-        }
-    }
+    let faults = differences("formats.jsonl");
     assert!(faults.is_empty(), "{faults:#?}");
+}
+
+#[test]
+fn a_rare_tiff_decodes_as_in_pillow_or_is_refused_with_its_cause() {
+    let mut faults = differences("rare.jsonl");
+    faults.retain(|(_, outcome)| {
+        !outcome.as_ref().is_err_and(|error| error.to_string().contains("not supported"))
+    });
+    assert!(faults.is_empty(), "{faults:?}");
 }
 
 #[test]

@@ -136,15 +136,18 @@ impl Pipeline {
 type Vision = anyhow::Result<Option<Images>>;
 
 fn read_prompter(RouterArgs { model_path, options, .. }: &RouterArgs) -> anyhow::Result<(Vision, Prompter)> {
+    let load = |marker| Prompter::load(model_path, &options.prompt, marker);
     let seeing = || {
         let Some(images) = Images::load(model_path, &options.images)? else { return Ok(None) };
         let prompter = Prompter::load(model_path, &options.prompt, Some(images.marker()))?;
         anyhow::Ok(Some((prompter.with_image_tokens(images.feature_token(), images.frame())?, images)))
     };
-    match seeing() {
-        Ok(Some((prompter, images))) => Ok((Ok(Some(images)), prompter)),
-        blind => Ok((blind.map(|_| None), Prompter::load(model_path, &options.prompt, None)?)),
-    }
+    Ok(match seeing() {
+        Ok(Some((prompter, images))) => (Ok(Some(images)), prompter),
+        Ok(None) => (Ok(None), load(None)?),
+        // LLaVA's templates leave BOS to the tokenizer, which only a prompter with a marker knows.
+        Err(error) => (Err(error), load(Some("<image>")).or_else(|_| load(None))?),
+    })
 }
 
 fn read_files(args: &RouterArgs) -> anyhow::Result<(Model, Vision, Prompter, Planner)> {

@@ -23,11 +23,14 @@ pub fn decode(file: &[u8], format: ImageFormat, max_bytes: usize) -> Outcome<Sto
     let mut decoder = open(file, format, max_bytes).into_decoder()?;
 
     // Damaged metadata does not spoil the picture.
-    let exif = match format {
-        ImageFormat::Png => orientation::png_exif(file).map(<[u8]>::to_vec),
-        _ => decoder.exif_metadata().ok().flatten(),
+    let orientation = match format {
+        ImageFormat::Png => orientation::of_png(file),
+        _ => {
+            let [exif, xmp] =
+                [decoder.exif_metadata(), decoder.xmp_metadata()].map(|found| found.ok().flatten());
+            orientation::find(exif.as_deref(), xmp.as_deref())
+        }
     };
-    let orientation = orientation::find(exif.as_deref(), decoder.xmp_metadata().ok().flatten().as_deref());
 
     let colour_type = decoder.color_type();
     let colours = match colour_type {

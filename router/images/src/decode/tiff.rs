@@ -13,6 +13,7 @@ use super::{Colours, Outcome, Stored};
 
 const PHOTOMETRIC_GREY: u8 = 1;
 const PHOTOMETRIC_PALETTE: u8 = 3;
+const UNSPECIFIED_SAMPLE: u16 = 0;
 const ASSOCIATED_ALPHA: u16 = 1;
 
 /// BigTIFF has 64-bit offsets, and a signature of its own.
@@ -29,6 +30,7 @@ pub fn decode(file: &[u8], max_bytes: usize) -> Outcome<Stored> {
     let mut limits = Limits::default();
     (limits.decoding_buffer_size, limits.intermediate_buffer_size) = (max_bytes, max_bytes);
     let mut decoder = Decoder::new(Cursor::new(&*file))?.with_limits(limits);
+    refuse_rare_layouts(&mut decoder)?;
     let orientation =
         decoder.find_tag_unsigned(Tag::Orientation).ok().flatten().and_then(Orientation::from_exif);
     let extra = decoder.find_tag_unsigned_vec::<u16>(Tag::ExtraSamples)?.unwrap_or_default();
@@ -66,6 +68,28 @@ pub fn decode(file: &[u8], max_bytes: usize) -> Outcome<Stored> {
             (0..pixels).flat_map(|at| (0..layout.planes).map(move |n| planar[n * pixels + at])).collect();
     }
     Ok(Stored { samples, colours, orientation })
+}
+
+/// The decoder would misread these, or fail on them without a reason.
+fn refuse_rare_layouts(decoder: &mut Decoder<Cursor<&[u8]>>) -> Outcome<()> {
+    let extra = decoder.find_tag_unsigned_vec::<u16>(Tag::ExtraSamples)?.unwrap_or_default();
+    let mut number = |tag, default| decoder.find_tag_unsigned(tag).map(|found| found.unwrap_or(default));
+    let samples: u32 = number(Tag::SamplesPerPixel, 1)?;
+    let is_planar = samples > 1 && number(Tag::PlanarConfiguration, 1)? == 2;
+    let is_tiled = number(Tag::TileWidth, 0)? > 0;
+    let is_plain = !is_planar && !is_tiled && number(Tag::Predictor, 1)? == 1;
+    let has_spare = extra.len() > 1 || extra.contains(&UNSPECIFIED_SAMPLE);
+    let rare = [
+        (number(Tag::FillOrder, 1)? != 1, "bits in reverse order (FillOrder 2)"),
+        (is_planar && is_tiled, "tiles in separate planes"),
+        (has_spare && (samples == 2 || !is_plain), "a channel that is neither colour nor alpha"),
+        (samples == 2 && is_planar, "grey and alpha in separate planes"),
+        (samples == 2 && number(Tag::PhotometricInterpretation, 1)? == 0, "inverted grey with alpha"),
+    ];
+    match rare.into_iter().find(|(found, _)| *found) {
+        Some((_, layout)) => Err(format!("it has {layout}, which is not supported; save it as PNG").into()),
+        None => Ok(()),
+    }
 }
 
 /// The decoder refuses palettes, so a copy of the file is relabelled as grey and read for its indices.
