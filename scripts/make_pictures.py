@@ -1,6 +1,8 @@
 """Records what Pillow decodes from many kinds of file, and what transformers tiles from many sizes.
 
-Usage: python scripts/make_pictures.py   (needs transformers, pillow, tifffile, imagecodecs, opencv-python-headless)
+Usage: python scripts/make_pictures.py
+
+Needs transformers, pillow, tifffile, imagecodecs and opencv-python-headless.
 """
 
 import base64
@@ -127,6 +129,8 @@ def files() -> Iterator[tuple[str, bytes]]:
     for chunk in ("tEXt", "zTXt", "iTXt"):
         info = png_text("Raw profile type exif", profile, chunk)
         yield f"PNG orientation in {chunk}, as ImageMagick writes it", saved(rgb, "PNG", pnginfo=info)
+    info = png_text("exif", exif(6).tobytes().decode("latin-1"), "tEXt")
+    yield "PNG orientation in a text chunk named exif", saved(rgb, "PNG", pnginfo=info)
     info = png_text("XML:com.adobe.xmp", '<x tiff:Orientation="8"/>', "iTXt")
     yield "PNG turned by XMP", saved(rgb, "PNG", pnginfo=info)
     for kind in ("JPEG", "WEBP", "TIFF"):
@@ -157,7 +161,9 @@ def rare_tiffs() -> Iterator[tuple[str, bytes]]:
         "predicted tiles": {"tile": (16, 16), "compression": "lzw", "predictor": True},
         "predicted strips": {"rowsperstrip": 4, "compression": "lzw", "predictor": True},
     }
-    for (kind, (photometric, samples, extra)), layout, planar in product(pixels.items(), layouts, [False, True]):
+    for (kind, (photometric, samples, extra)), layout, planar in product(
+        pixels.items(), layouts, [False, True]
+    ):
         options = layouts[layout] | {"photometric": photometric, "extrasamples": extra, "metadata": None}
         options["planarconfig"] = "separate" if planar else "contig"
         file = tiff(samples.transpose(2, 0, 1) if planar else samples, **options)
@@ -197,7 +203,9 @@ def record_tiles(config: Json, settings: Json, sizes: str, detail: str = "auto",
         if config["model_type"] == "qwen3_vl":
             qwen = Qwen2VLImageProcessorPil(**(deepcopy(settings) | raw | arguments))(picture)
             _, rows, columns = map(int, qwen["image_grid_thw"][0])
-            squares = qwen["pixel_values"].reshape(rows // 2, columns // 2, 2, 2, 3, 2, patch, patch)[..., 0, :, :]
+            squares = qwen["pixel_values"].reshape(rows // 2, columns // 2, 2, 2, 3, 2, patch, patch)[
+                ..., 0, :, :
+            ]
             tiles = squares.transpose(4, 0, 2, 5, 1, 3, 6).reshape(1, 3, rows * patch, columns * patch)
             features = rows * columns // 4
         elif config["model_type"] == "gemma4":
@@ -258,5 +266,9 @@ def tilings() -> Iterator[Json]:
 
 if __name__ == "__main__":
     PICTURES.mkdir(parents=True, exist_ok=True)
-    for name, lines in {"formats": record_formats(files()), "rare": record_rare_tiffs(), "tiles": tilings()}.items():
+    for name, lines in {
+        "formats": record_formats(files()),
+        "rare": record_rare_tiffs(),
+        "tiles": tilings(),
+    }.items():
         (PICTURES / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))

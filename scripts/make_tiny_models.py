@@ -93,7 +93,7 @@ def load(folder: Path, tiny: Tiny) -> Any:
     return model
 
 
-def routing_margins(model: Any, ids: list[int]) -> list[float]:
+def routing_margins(model: Any, ids: list[int], **pictures: Any) -> list[float]:
     """At each position, the closest call of any router, between experts or between groups of them."""
     topk, margins = torch.topk, [torch.full([len(ids)], torch.inf)]
 
@@ -105,7 +105,7 @@ def routing_margins(model: Any, ids: list[int]) -> list[float]:
         return topk(scores, k, *args, **options)
 
     with patch("torch.topk", watched), patch("torch.Tensor.topk", watched):
-        model(input_ids=torch.tensor([ids]), use_cache=False)
+        model(input_ids=torch.tensor([ids]), use_cache=False, **pictures)
     return [round(margin, 5) for margin in torch.stack(margins).amin(0).tolist()]
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import transformers
-from make_tiny_models import quietly, randomize
+from make_tiny_models import quietly, randomize, routing_margins
 from make_vision_models import NEW_TOKENS, PICTURES, answer, image, text, turn, write_json
 from PIL import Image
 from references import FIXTURES, Json, write
@@ -23,6 +23,7 @@ from tokenizers import Tokenizer
 
 # A case is compared only up to its first closer call than this, so seeds that give one are passed over.
 MARGIN = 0.03
+ROUTING_MARGIN = 0.005
 SIZES = ROOMY | {"vocab_size": VOCABULARY + 8}
 
 QWEN_TOKENS = {
@@ -110,7 +111,7 @@ def gemma3() -> Seeing:
 def gemma4(decoder: Json, **tower: Any) -> Seeing:
     layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     shape = {"hidden_size": 40, "intermediate_size": 72, "num_hidden_layers": 2, "patch_size": 4}
-    config = {
+    config: Json = {
         "model_type": "gemma4",
         "text_config": family("gemma4_text", **SIZES | GEMMA4 | layers | decoder),
         "vision_config": shape | {"position_embedding_size": 256} | tower,
@@ -143,7 +144,11 @@ MODELS = {
         deepstack_visual_indexes=[1, 2],
     ),
     "tiny-qwen3-5-vl": qwen3("qwen3_5", QWEN3_5, deepstack_visual_indexes=[]),
-    "tiny-qwen3-5-moe-vl": qwen3("qwen3_5_moe", QWEN3_5 | QWEN_EXPERTS, depth=2, num_heads=1),
+    # Every expert is chosen. Among so many tokens some routing is a near tie, which 16 bits would tip, and
+    # recurrent layers carry that to the answer. tiny-qwen3-5-moe tests this decoder's routing.
+    "tiny-qwen3-5-moe-vl": qwen3(
+        "qwen3_5_moe", QWEN3_5 | QWEN_EXPERTS | {"num_experts": 2}, depth=2, num_heads=1
+    ),
     "tiny-gemma3-vl": gemma3(),
     # Like E2B: clipped layers, inputs for each layer, and causal pictures.
     "tiny-gemma4-vl": gemma4(
@@ -215,8 +220,14 @@ def write_weights(folder: Path, model: Seeing, seed: int) -> None:
     config = transformers.AutoConfig.from_pretrained(folder)
     network = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     torch.manual_seed(seed)
-    randomize(network, config.model_type, 0.5)
+    # As in the text checkpoints, recurrent layers add little, or they would magnify bfloat16's rounding.
+    randomize(network, config.model_type, 0.2 if config.model_type.startswith("qwen3_5") else 0.5)
     randomize_tower(network)
+    # Tests tell answers apart by their text, in which stray bytes would all look alike.
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    network.lm_head.weight[
+        [token for token in range(VOCABULARY) if not tokenizer.decode([token]).isascii()]
+    ] = 0
     weights = {}
     for name, weight in network.state_dict().items():
         if config.model_type == "qwen3_vl_moe" and ".experts." in name:
@@ -235,6 +246,14 @@ def conversations(model: Seeing) -> list[list[Json]]:
     later = [turn("assistant", text("Two shapes.")), turn("user", image("tall"), text("And this?"))]
     chats += [[first], [first, *later], [turn("user", text("Hello there!"))]]
     return chats + [[turn("user", image("broad", detail), text("Describe it."))] for detail in model.details]
+
+
+def answer_routing(network: Any, inputs: Any, tokens: list[int]) -> list[float]:
+    """The closest call of a router on the way to each token."""
+    pictures = {key: inputs[key] for key in ("pixel_values", "image_grid_thw") if key in inputs}
+    kinds = torch.nn.functional.pad(inputs["mm_token_type_ids"], (0, len(tokens) - 1))
+    ids = inputs["input_ids"][0].tolist() + tokens[:-1]
+    return routing_margins(network, ids, mm_token_type_ids=kinds, **pictures)[-len(tokens) :]
 
 
 def record(name: str, model: Seeing) -> list[Json]:
@@ -261,11 +280,15 @@ def record(name: str, model: Seeing) -> list[Json]:
         )
         # Qwen remembers the last prompt's shift of positions.
         network.model.rope_deltas = None
-        case = {"model": name, "messages": messages, "max_tokens": NEW_TOKENS} | answer(
+        case: Json = {"model": name, "messages": messages, "max_tokens": NEW_TOKENS} | answer(
             network, processor, inputs
         )
         if min(case["margins"]) < MARGIN or not all(3 <= token < VOCABULARY for token in case["token_ids"]):
             return []
+        if network.config.model_type == "qwen3_vl_moe":
+            case["routing_margins"] = answer_routing(network, inputs, case["token_ids"])
+            if min(case["routing_margins"]) < ROUTING_MARGIN:
+                return []
         cases.append(case)
     return cases
 

@@ -37,6 +37,14 @@ fn detail_picks_each_models_budget_and_the_flag_caps_it() {
 }
 
 #[test]
+fn a_prompt_that_pictures_make_too_long_says_how_to_shrink_them() {
+    let server = Launch::model(fixture("tiny-qwen3-vl")).args(["--max-input-tokens=100"]).start();
+    server
+        .post(CHAT, &question(&picture("broad")))
+        .refused(400, &["images take 112 tokens", "--max-image-tokens"]);
+}
+
+#[test]
 fn no_shape_passes_the_cap() {
     for model in ["tiny-qwen2-5-vl", "tiny-gemma4-vl-bidirectional"] {
         let server = Launch::model(fixture(model)).args(["--max-image-tokens=3"]).start();

@@ -2,6 +2,7 @@
 
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use image::{ExtendedColorType, ImageEncoder, codecs::png::PngEncoder, imageops};
+use tengen_integration_tests::copy_model;
 
 use super::*;
 
@@ -68,19 +69,46 @@ fn a_prompt_without_a_template_gets_the_tokens_that_frame_a_picture() {
     }
 }
 
-#[test]
-fn a_tool_result_may_be_a_picture() {
+#[track_caller]
+fn check_tool_results(server: &Client) {
     let with = |name| {
         let call =
             json!({"id": "call_1", "type": "function", "function": {"name": "look", "arguments": "{}"}});
         let mut body = chat(json!("Look."));
         body["messages"].as_array_mut().unwrap().extend([
             json!({"role": "assistant", "tool_calls": [call]}),
-            json!({"role": "tool", "tool_call_id": "call_1", "content": [image(&picture(name))]}),
+            json!({"role": "tool", "tool_call_id": "call_1", "content": [text("Done."), image(&picture(name))]}),
         ]);
-        answer(&SERVER, &body)
+        answer(server, &body)
     };
     assert_ne!(with("wide").1, with("square").1);
+}
+
+#[test]
+fn a_tool_result_may_be_a_picture() {
+    check_tool_results(&SERVER);
+    // Templates show a result's picture, print its content whole, keep only its text, or refuse its role.
+    let results = [
+        "{{ show(m.content) }}",
+        "{{ m.content }}",
+        "{{ m.content if m.content is string else m.content | map(attribute='text', default='') | join }}",
+        "{{ raise_exception('no tools') }}",
+    ];
+    for (model, marker) in [("tiny-qwen3-vl", "<|image_pad|>"), ("tiny-gemma3-vl", "<start_of_image>")] {
+        for result in results {
+            let template = format!(
+                "{{% macro show(content) %}}{{% if content is string %}}{{{{ content }}}}{{% else %}}\
+                 {{% for c in content %}}{{{{ '{marker}' if c.type == 'image' else c.text }}}}{{% endfor %}}\
+                 {{% endif %}}{{% endmacro %}}{{% for m in messages %}}{{{{ m.role }}}}: \
+                 {{% if m.role == 'tool' %}}{result}{{% else %}}{{{{ show(m.content) }}}}{{% endif %}}\
+                 {{% for call in m.tool_calls %}}<tool_call>{{{{ call.function | tojson }}}}</tool_call>{{% endfor %}}\
+                 {{% endfor %}}"
+            );
+            let copy = copy_model(fixture(model));
+            std::fs::write(copy.path().join("chat_template.jinja"), template).unwrap();
+            check_tool_results(&Launch::model(copy.path()).start());
+        }
+    }
 }
 
 #[test]

@@ -70,6 +70,11 @@ fn succeeds(launch: Launch) -> String {
     process.log()
 }
 
+/// The log has a thread of its own, so its last line may follow this one.
+fn printed_path(output: &str) -> PathBuf {
+    output.lines().find(|line| line.starts_with('/')).unwrap().into()
+}
+
 #[test]
 fn a_model_is_downloaded_into_the_standard_layout_and_served() {
     let setup = Setup::new(&[]);
@@ -91,7 +96,7 @@ fn a_model_is_downloaded_into_the_standard_layout_and_served() {
 fn a_cached_model_starts_with_no_network_call() {
     let setup = Setup::new(&[]);
     let log = succeeds(setup.download());
-    assert_eq!(log.lines().last(), setup.snapshot().to_str());
+    assert_eq!(printed_path(&log), setup.snapshot());
     setup.hub.state().seen.clear();
     let commit = setup.hub.state().commit.clone();
 
@@ -106,7 +111,7 @@ fn a_cached_model_starts_with_no_network_call() {
 fn download_fetches_the_draft_model_too() {
     let (setup, served) = (Setup::new(&[]), fixture("tiny-llama"));
     let log = succeeds(setup.download().env("MODEL_ID", &served).env("DRAFT_MODEL", MODEL));
-    assert_eq!(log.lines().last().map(|line| fs::canonicalize(line).unwrap()), served.canonicalize().ok());
+    assert_eq!(printed_path(&log).canonicalize().unwrap(), served.canonicalize().unwrap());
     setup.assert_whole();
 }
 

@@ -281,7 +281,7 @@ impl Renderer {
             Some(image) if !self.takes_images => {
                 let cause = match self.image_marker {
                     Some(_) => "it is served without its vision tower, as with --text-only",
-                    None => "it has no vision capability",
+                    None => "as served, it has no vision capability",
                 };
                 let reason = format!("this model does not support images ({cause}); send text only");
                 Err(Error::invalid(&image.path, reason))

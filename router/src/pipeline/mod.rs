@@ -92,7 +92,11 @@ impl Pipeline {
         let shards = args.shard_sockets.len();
         let engine = Engine::connect_with_draft(args.shard_sockets, args.draft_socket, config).await?;
         // The shards know whether they have loaded a tower.
-        let images = if engine.info().image_token_bytes > 0 { images? } else { None };
+        let images = if engine.info().image_token_bytes > 0 {
+            images.context("cannot prepare images (--text-only serves text alone)")?
+        } else {
+            None
+        };
         if images.is_none() {
             prompter.refuse_images();
         }

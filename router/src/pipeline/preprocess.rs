@@ -162,7 +162,12 @@ impl Preprocessed {
                 Ok((Prompt { text, tokens: tokens.clone(), ..Prompt::default() }, 0))
             }
         };
+        let features: u32 = self.images.iter().map(|image| image.chunk.features).sum();
         prompt.map_err(|error| match Error::from(error) {
+            error if error.kind == Kind::TooLong && features > 0 => {
+                let advice = "\"detail\": \"low\" or a lower --max-image-tokens gives fewer";
+                error.at(self.field()).and(format_args!(" (its images take {features} tokens; {advice})"))
+            }
             error if error.kind == Kind::TooLong => error.at(self.field()),
             error => error,
         })

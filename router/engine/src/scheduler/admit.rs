@@ -7,7 +7,7 @@ use tengen_proto::BlockId;
 
 use super::Scheduler;
 use super::groups::Pool;
-use super::ledger::{CallId, Owner};
+use super::ledger::CallId;
 use super::shares::{Claim, Holder, Resource, Shares};
 use super::state::State;
 
@@ -204,10 +204,13 @@ impl Scheduler {
 
     fn find_victims(&self, index: usize, need: &Need, room: &Room) -> Option<Victims> {
         let (owner, mut shares) = (self.sequences[index].owner(), Cow::Borrowed(&room.shares));
-        let mut victims = self.victims(owner, need, &mut shares, room.commitments)?;
+        let next = self.sequences[index].next_features();
+        let needs_encoder = next.is_some_and(|run| !self.images.is_encoded(&run.image.hash));
+        let claim = Claim { owner, resource: Resource::Blocks, amount: 0, growing: false, needs_encoder };
+        let mut victims = self.victims(claim, need, &mut shares, room.commitments)?;
         if let Some(need) = self.unmet_window_need(index, room) {
             let mut shares = Cow::Owned(self.shares(Pool::Window));
-            victims.extend(self.victims(owner, &need, &mut shares, room.window_commitments)?);
+            victims.extend(self.victims(claim, &need, &mut shares, room.window_commitments)?);
             victims.sort_by_key(|victim| victim.index);
             victims.dedup_by_key(|victim| victim.index);
         }
@@ -215,8 +218,7 @@ impl Scheduler {
         if self.free_slots.is_empty() && !victims.iter().any(|victim| victim.seated) {
             let brings_state = self.sequences[index].recurrent.is_some_and(|id| self.states.holders(id) == 1);
             let resource = if room.can_park || brings_state { Resource::Slots } else { Resource::States };
-            let claim = Claim { owner, resource, amount: 1, growing: false };
-            let victim = shares.victim(claim)?;
+            let victim = shares.victim(Claim { resource, amount: 1, ..claim })?;
             match resource {
                 Resource::Slots => unseated = Some(victim.index),
                 _ => victims.push(victim),
@@ -228,12 +230,12 @@ impl Scheduler {
     /// The sequences that must yield to meet a need, if that is enough. They are taken out of `shares`.
     fn victims(
         &self,
-        owner: Owner,
+        claim: Claim,
         need: &Need,
         shares: &mut Cow<Shares>,
         mut commitments: Commitments,
     ) -> Option<Vec<Holder>> {
-        let claim = Claim { owner, resource: Resource::Blocks, amount: need.blocks, growing: false };
+        let claim = Claim { amount: need.blocks, ..claim };
         let pool = self.pool(need.pool);
         let (mut available, mut victims, mut releases) = (pool.available(), Vec::new(), HashMap::new());
         while need.blocks + commitments.blocks() > available {

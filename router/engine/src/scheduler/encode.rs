@@ -18,10 +18,13 @@ impl Scheduler {
     pub(super) fn plan_encode(&mut self, last_resort: bool) -> Option<Plan> {
         let mut upcoming = HashSet::new();
         let mut awaited = Vec::new();
-        for sequence in self.sequences.iter().filter(|sequence| sequence.is_active()) {
+        for sequence in self.sequences.iter().filter(|sequence| sequence.wants_step()) {
             let Some(FeatureRun { image, positions, .. }) = sequence.next_features() else { continue };
             upcoming.insert(image.hash);
-            if positions.start == sequence.computed && !self.images.is_encoded(&image.hash) {
+            if sequence.is_active()
+                && positions.start == sequence.computed
+                && !self.images.is_encoded(&image.hash)
+            {
                 awaited.push((sequence, image));
             }
         }

@@ -58,7 +58,8 @@ impl Scheduler {
     fn victim_of_growth(&self, index: usize, pool: Pool) -> Option<usize> {
         let owner = self.sequences[index].owner();
         // Its blocks count as promised already.
-        let claim = Claim { owner, resource: Resource::Blocks, amount: 0, growing: true };
+        let claim =
+            Claim { owner, resource: Resource::Blocks, amount: 0, growing: true, needs_encoder: false };
         let younger = |other, s: &Sequence| s.owner().call == owner.call && other > index && s.planned == 0;
         self.youngest(|_, s| s.state.is_paused())
             .or_else(|| Some(self.shares(pool).victim(claim)?.index))

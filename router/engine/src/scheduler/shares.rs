@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use super::Scheduler;
 use super::groups::Pool;
 use super::ledger::{Account, CallId, CallerId, Owner, TURN_STEPS};
-use super::sequence::Sequence;
+use super::sequence::{FeatureRun, Sequence};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Resource {
@@ -26,6 +26,8 @@ pub struct Claim {
     pub amount: usize,
     /// It has a slot already, and needs room to go on.
     pub growing: bool,
+    /// Its next image is not encoded.
+    pub needs_encoder: bool,
 }
 
 /// A sequence that has something to give up.
@@ -37,6 +39,8 @@ pub struct Holder {
     own_blocks: usize,
     /// It has at least doubled since its admission, so a recomputation would not outweigh what it gained.
     amortized: bool,
+    /// It has reached an image that is being encoded, or that it has yet to read to its end.
+    at_image: bool,
 }
 
 /// A caller or a call.
@@ -117,7 +121,14 @@ impl Scheduler {
             }
         }
         let amortized = sequence.tokens.len() >= 2 * sequence.admitted.1;
-        (Holder { index, seated: sequence.is_seated(), own_blocks, amortized }, own_blocks as f64 + shared)
+        let is_begun = |run: FeatureRun| {
+            run.positions.start == sequence.computed && self.images.slot(&run.image.hash).is_some()
+        };
+        let at_image = sequence.next_features().is_some_and(is_begun);
+        (
+            Holder { index, seated: sequence.is_seated(), own_blocks, amortized, at_image },
+            own_blocks as f64 + shared,
+        )
     }
 }
 
@@ -189,6 +200,10 @@ impl Shares {
     }
 
     fn yields(&self, call: &CallShare, holder: Holder, claimant: &CallShare, claim: Claim) -> bool {
+        // Two images that took turns could each evict the other, and neither would be read.
+        if claim.needs_encoder && holder.at_image && holder.seated {
+            return false;
+        }
         if self.rescued == Some(call.owner.call) && holder.seated && call.party.slots == 1 {
             return false;
         }

@@ -26,7 +26,10 @@ pub fn of_png(file: &[u8]) -> Option<Orientation> {
         hex::decode(Vec::from_iter(text.split(|byte| *byte == b'\n').skip(3).flatten().copied())).ok()
     };
     let exif = png_chunks(file).find(|(kind, _)| kind == b"eXIf").map(|(_, data)| data.to_vec());
-    find(exif.or_else(from_text).as_deref(), png_text(file, "XML:com.adobe.xmp").as_deref())
+    find(
+        exif.or_else(|| png_text(file, "exif")).or_else(from_text).as_deref(),
+        png_text(file, "XML:com.adobe.xmp").as_deref(),
+    )
 }
 
 /// The type and the data of each.

@@ -59,7 +59,7 @@ pub fn decode(file: &[u8], max_bytes: usize) -> Outcome<Stored> {
         DecodingResult::U8(samples) => samples,
         DecodingResult::U16(_) => narrow(buffer.as_buffer(0).as_bytes()),
         DecodingResult::F32(samples) => narrow_floats(&samples),
-        _ => return Err(format!("signed or {bits}-bit samples are not supported").into()),
+        _ => return Err(format!("its kind of {bits}-bit sample is not supported").into()),
     };
     if layout.planes > 1 {
         let pixels = samples.len() / layout.planes;

@@ -2,8 +2,6 @@
 //!
 //! Sizes are worked out in f64 and in transformers' order of operations, which decides their rounding.
 
-use std::num::NonZeroU32;
-
 use image::RgbImage;
 use serde::Deserialize;
 use tengen_model::{FileError, ProcessorFiles};
@@ -32,17 +30,18 @@ pub struct Qwen {
 /// Despite their names, these are areas.
 #[derive(Default, Deserialize)]
 struct Areas {
-    shortest_edge: Option<NonZeroU32>,
-    longest_edge: Option<NonZeroU32>,
-    min_pixels: Option<NonZeroU32>,
-    max_pixels: Option<NonZeroU32>,
+    shortest_edge: Option<f64>,
+    longest_edge: Option<f64>,
+    min_pixels: Option<f64>,
+    max_pixels: Option<f64>,
 }
 
 impl Qwen {
     pub fn new(files: &ProcessorFiles, default_patch: u32, cap: Option<u32>) -> Result<Self, FileError> {
         let size: Areas = files.setting("size")?.unwrap_or_default();
-        let area = |name, in_size: Option<NonZeroU32>, default| {
-            Ok::<_, FileError>(files.setting(name)?.or(in_size).map_or(default, NonZeroU32::get).into())
+        // An area of 0 means no limit below, and gives one feature above.
+        let area = |name, in_size: Option<f64>, default: u32| {
+            Ok::<_, FileError>(files.setting(name)?.or(in_size).unwrap_or(default.into()).max(1.0))
         };
         Ok(Self {
             unit: patch_unit(files, default_patch, ("spatial_merge_size", 2))?,

@@ -248,6 +248,31 @@ fn one_picture_passes_a_call_with_many() {
 }
 
 #[test]
+fn calls_that_outnumber_the_slots_or_the_blocks_all_get_their_pictures_encoded() {
+    for (slots, blocks, image_cache_bytes) in
+        [(1, 64, 1000), (1, 64, 40), (2, 64, 40), (2, 64, 1000), (8, 3, 40)]
+    {
+        let mut bench = Bench::new(Settings { slots, blocks, image_cache_bytes, ..ROOMY });
+        let pictures = [1, 2, 3, 4].map(|pixel| {
+            let images = vec![picture(pixel, 900, 10..50)];
+            bench.add(Request {
+                images,
+                owner: owner(u64::from(pixel % 2), pixel.into()),
+                ..request(1, 60, 2)
+            })
+        });
+        (0..20).for_each(|_| _ = bench.step());
+        // Text still gets in at once.
+        let (chat, asked) = (bench.add(Request { owner: owner(9, 9), ..request(2, 20, 3) }), bench.now);
+        assert!(bench.finish(chat).times[0] - asked < Duration::from_secs(2));
+        assert!((0..2000).any(|_| !bench.step()), "{slots} slots and {image_cache_bytes} bytes never finish");
+        assert_eq!(bench.tokens(&pictures), 8);
+        // With room for one picture, that which made way for the chat may be evicted.
+        assert!(bench.scheduler.counts().encoded_images <= 4 + u64::from(image_cache_bytes == 40));
+    }
+}
+
+#[test]
 fn a_salt_separates_the_cache() {
     let mut bench = Bench::new(ROOMY);
     let cached = [0, 1, 1, 2, 0].map(|salt| {
