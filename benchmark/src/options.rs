@@ -91,7 +91,7 @@ pub struct SweepSizes {
     #[arg(long, value_name = "N")]
     pub conversations: Option<NonZeroUsize>,
 
-    /// New pictures in the first turn of each conversation
+    /// New pictures in the first turn of each conversation; in `stall`, they replace the long prompt
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub images: usize,
 

@@ -36,7 +36,12 @@ impl Scenario {
                 let chats: Vec<_> = (0..16).map(|_| user(prompts.story(60))).collect();
                 together(server, &chats, Length::AtMost(REPLY_TOKENS)).await
             }
-            Workload::Stall => timed(stall(server, prompts)).await,
+            Workload::Stall => {
+                let (short, words) = (prompts.story(0), if sizes.images == 0 { 1500 } else { 0 });
+                let long = prompts.story(words);
+                let long = prompts.with_pictures(long, sizes.images, sizes.image_size)?;
+                timed(stall(server, user(short), user(long))).await
+            }
             Workload::Shared => {
                 let system = message("system", prompts.words(500));
                 let chat = |_| vec![system.clone(), message("user", prompts.story(8))];
@@ -126,8 +131,7 @@ async fn solo(server: &Server, mut prompts: Prompts) -> Outcomes {
 }
 
 /// Sends a long prompt while a reply streams. Gives the stream's outcome first.
-async fn stall(server: &Server, mut prompts: Prompts) -> Outcomes {
-    let (short, long) = (user(prompts.story(0)), user(prompts.story(1500)));
+async fn stall(server: &Server, short: Vec<Value>, long: Vec<Value>) -> Outcomes {
     let (signal, streaming) = oneshot::channel();
     let mut signal = Some(signal);
     let stream = server.watch_chat(&short, Length::Exactly(160), move |pieces| {

@@ -27,6 +27,10 @@ fn check_every_family(dtype: &str, world_size: usize) {
         recorded
             .cases
             .retain(|case| cfg!(feature = "cuda") || dtype != "float32" || case.prompt_tokens < 1500);
+        // Whole pictures are slow to emulate. This case has a tall one and a wide one, over two turns.
+        if !cfg!(feature = "cuda") && name.contains("-vl") {
+            recorded.cases = vec![recorded.cases.swap_remove(4)];
+        }
         let server = on_gpus(recorded.model(), world_size, dtype).start();
         for case in &recorded.cases {
             for (index, error) in case.score(&server).into_iter().enumerate() {
