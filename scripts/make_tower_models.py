@@ -13,8 +13,7 @@ from typing import Any
 import torch
 import transformers
 from make_tiny_models import quietly, randomize, routing_margins
-from make_vision_models import NEW_TOKENS, PICTURES, answer, image, text, turn, write_json
-from PIL import Image
+from make_vision_models import NEW_TOKENS, PICTURES, answer, image, load, prepare, text, turn, write_json
 from references import FIXTURES, Json, write
 from safetensors.torch import save_file
 from tiny_configs import EXPERTS, GEMMA, GEMMA4, QWEN3_5, QWEN_EXPERTS, ROOMY, family
@@ -258,26 +257,10 @@ def answer_routing(network: Any, inputs: Any, tokens: list[int]) -> list[float]:
 
 def record(name: str, model: Seeing) -> list[Json]:
     """The cases, or none if one has a close call or a special token."""
-    network, loading = transformers.AutoModelForImageTextToText.from_pretrained(
-        FIXTURES / name, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-    )
-    assert not loading["missing_keys"] and not loading["unexpected_keys"], loading
-    processor = transformers.AutoProcessor.from_pretrained(FIXTURES / name)
-    processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
-        FIXTURES / name, backend="pil"
-    )
+    network, processor = load(name, attn_implementation="eager")
     cases = []
     for messages in conversations(model):
-        sources = [c["image_url"] for m in messages for c in m["content"] if c["type"] == "image_url"]
-        plain = [
-            m | {"content": [c if "text" in c else {"type": "image"} for c in m["content"]]} for m in messages
-        ]
-        inputs = processor(
-            text=processor.apply_chat_template(plain, add_generation_prompt=True),
-            images=[Image.open(PICTURES / source["url"]) for source in sources] or None,
-            return_tensors="pt",
-            **(model.details.get(sources[0]["detail"], {}) if sources else {}),
-        )
+        inputs = prepare(processor, messages, model.details)
         # Qwen remembers the last prompt's shift of positions.
         network.model.rope_deltas = None
         case: Json = {"model": name, "messages": messages, "max_tokens": NEW_TOKENS} | answer(

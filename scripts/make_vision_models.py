@@ -165,31 +165,42 @@ def conversations(llava: bool) -> list[list[Json]]:
     return chats if llava else [*chats, [turn("user", image("wide", "low"), text("Describe the colour."))]]
 
 
-def record(name: str, processor_settings: Json) -> None:
+def load(name: str, **options: Any) -> tuple[Any, Any]:
+    """A fixture's model and its processor."""
     folder = FIXTURES / name
     model, loading = transformers.AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+        folder, dtype=torch.float32, output_loading_info=True, **options
     )
     assert not loading["missing_keys"] and not loading["unexpected_keys"], loading
     processor = transformers.AutoProcessor.from_pretrained(folder)
     processor.image_processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    return model, processor
+
+
+def prepare(processor: Any, messages: list[Json], details: dict[str, Json]) -> Any:
+    """The model's inputs. `details` has the processor's options for the first picture's `detail`."""
+    sources = [c["image_url"] for m in messages for c in m["content"] if c["type"] == "image_url"]
+    plain = [
+        m | {"content": [c if c["type"] == "text" else {"type": "image"} for c in m["content"]]}
+        for m in messages
+    ]
+    return processor(
+        text=processor.apply_chat_template(plain, add_generation_prompt=True),
+        images=[Image.open(PICTURES / source["url"]) for source in sources] or None,
+        return_tensors="pt",
+        **(details.get(sources[0]["detail"], {}) if sources else {}),
+    )
+
+
+def record(name: str, processor_settings: Json) -> None:
+    model, processor = load(name)
     # Older folders do not hold these, and today's transformers must be told.
     for key, value in processor_settings.items():
         setattr(processor, key, value)
 
     with (PICTURES / f"{name}.jsonl").open("w") as cases:
         for messages in conversations(model.config.model_type == "llava_next"):
-            sources = [c["image_url"] for m in messages for c in m["content"] if c["type"] == "image_url"]
-            plain = [
-                m | {"content": [c if c["type"] == "text" else {"type": "image"} for c in m["content"]]}
-                for m in messages
-            ]
-            inputs = processor(
-                text=processor.apply_chat_template(plain, add_generation_prompt=True),
-                images=[Image.open(PICTURES / source["url"]) for source in sources],
-                return_tensors="pt",
-                **({"do_image_splitting": False} if sources[0]["detail"] == "low" else {}),
-            )
+            inputs = prepare(processor, messages, {"low": {"do_image_splitting": False}})
             case = {"model": name, "messages": messages, "max_tokens": NEW_TOKENS}
             print(json.dumps(case | answer(model, processor, inputs)), file=cases)
 

@@ -68,13 +68,14 @@ impl Decoder {
             self.add_deep_features(context, layer, &x, batch)?;
         }
 
-        let select =
-            |all: Tensor| all.contiguous()?.index_select(&Tensor::new(&batch.wanted[..], all.device())?, 0);
+        let device = x.sum.device().clone();
+        let wanted = || Tensor::new(&batch.wanted[..], &device);
         let last = self.last_writer();
         if batch.wants_all() || last < deep {
             let all = self.run(context, &mut step, deep..self.layers.len(), x, inputs.as_ref())?.normed;
-            let wanted = || if batch.wants_all() { Ok(all) } else { select(all) };
-            return Ok((!batch.wanted.is_empty()).then(wanted).transpose()?);
+            let select =
+                || if batch.wants_all() { Ok(all) } else { all.contiguous()?.index_select(&wanted()?, 0) };
+            return Ok((!batch.wanted.is_empty()).then(select).transpose()?);
         }
 
         let x = self.run(context, &mut step, deep..last, x, inputs.as_ref())?;
@@ -84,6 +85,8 @@ impl Decoder {
         if batch.wanted.is_empty() {
             return Ok(None);
         }
+        let wanted = wanted()?;
+        let select = |all: Tensor| all.contiguous()?.index_select(&wanted, 0);
         let (inputs, next) = (inputs.map(select).transpose()?, self.norm_after(last));
         let mut x =
             self.layers[last].finish(context, &select(x.sum)?, &select(mixed)?, inputs.as_ref(), next)?;

@@ -28,11 +28,9 @@ impl Embeddings {
         };
         let table =
             (entries > 0).then(|| loader.tensor(&builder.name(config.names.positions), &[entries, width]));
+        let table = table.transpose()?;
         // The name is misspelt in every CLIP checkpoint.
-        let (table, norm) = (
-            table.transpose()?,
-            has_class.then(|| builder.norm(NormKind::Layer, "pre_layrnorm", width)).transpose()?,
-        );
+        let norm = has_class.then(|| builder.norm(NormKind::Layer, "pre_layrnorm", width)).transpose()?;
         let class_token = table.as_ref().zip(norm.as_ref()).map(|(table, norm)| {
             let token = loader.tensor(&builder.name("embeddings.class_embedding"), &[1, width])?;
             norm.apply(loader.ops, &(token + table.narrow(0, 0, 1)?)?)

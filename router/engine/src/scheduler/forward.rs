@@ -1,7 +1,6 @@
 //! Spends one step's budget: on decoding sequences, then on prompts, and on drafts if there is no prompt.
 
 use std::mem;
-use std::sync::Arc;
 
 use tengen_proto::{Forward, ImageSpan, Row, SlotId};
 
@@ -65,16 +64,19 @@ impl Scheduler {
             return 0;
         }
         let start = sequence.computed + sequence.planned;
-        let request = Arc::clone(&sequence.request);
-        let settings = self.settings;
-        let before_span = |end| settings.span_across(&request, end).map_or(end, |span| span.start.max(start));
-        let end = before_span(start + wanted);
+        let end = self.before_span(index, start + wanted).max(start);
         if end == start {
             return 0;
         }
-        let granted = before_span(self.reserve(index, end, forward)) - start;
+        let reserved = self.reserve(index, end, forward);
+        let granted = self.before_span(index, reserved).max(start) - start;
         self.sequences[index].planned += granted;
         granted
+    }
+
+    /// `end`, or the start of the span that it would cut.
+    fn before_span(&self, index: usize, end: usize) -> usize {
+        self.settings.span_across(&self.sequences[index].request, end).map_or(end, |span| span.start)
     }
 
     /// The longest draft that a sequence can take, within `room`.

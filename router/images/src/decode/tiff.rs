@@ -30,10 +30,10 @@ pub fn decode(file: &[u8], max_bytes: usize) -> Outcome<Stored> {
     let mut limits = Limits::default();
     (limits.decoding_buffer_size, limits.intermediate_buffer_size) = (max_bytes, max_bytes);
     let mut decoder = Decoder::new(Cursor::new(&*file))?.with_limits(limits);
-    refuse_rare_layouts(&mut decoder)?;
+    let extra = decoder.find_tag_unsigned_vec::<u16>(Tag::ExtraSamples)?.unwrap_or_default();
+    refuse_rare_layouts(&mut decoder, &extra)?;
     let orientation =
         decoder.find_tag_unsigned(Tag::Orientation).ok().flatten().and_then(Orientation::from_exif);
-    let extra = decoder.find_tag_unsigned_vec::<u16>(Tag::ExtraSamples)?.unwrap_or_default();
     let (colours, bits) = match decoder.colortype()? {
         ColorType::Gray(bits) => (palette.map_or(Colours::Grey, Colours::Palette), bits),
         ColorType::GrayA(bits) | ColorType::Multiband { bit_depth: bits @ 8.., num_samples: 2 } => {
@@ -71,8 +71,7 @@ pub fn decode(file: &[u8], max_bytes: usize) -> Outcome<Stored> {
 }
 
 /// The decoder would misread these, or fail on them without a reason.
-fn refuse_rare_layouts(decoder: &mut Decoder<Cursor<&[u8]>>) -> Outcome<()> {
-    let extra = decoder.find_tag_unsigned_vec::<u16>(Tag::ExtraSamples)?.unwrap_or_default();
+fn refuse_rare_layouts(decoder: &mut Decoder<Cursor<&[u8]>>, extra: &[u16]) -> Outcome<()> {
     let mut number = |tag, default| decoder.find_tag_unsigned(tag).map(|found| found.unwrap_or(default));
     let samples: u32 = number(Tag::SamplesPerPixel, 1)?;
     let is_planar = samples > 1 && number(Tag::PlanarConfiguration, 1)? == 2;

@@ -56,6 +56,11 @@ impl Tiles {
     }
 }
 
+/// The pixels along one side of a feature.
+pub fn feature_side(unit: PatchGrid) -> f64 {
+    (unit.patch_size * unit.merge).into()
+}
+
 /// The whole picture, stretched to these numbers of columns and rows of features.
 pub fn patches(picture: &RgbImage, (columns, rows): (u32, u32), unit: PatchGrid, filter: Filter) -> Resized {
     let grid = PatchGrid { rows: rows * unit.merge, columns: columns * unit.merge, ..unit };

@@ -6,7 +6,7 @@ use image::RgbImage;
 use tengen_model::{FileError, ProcessorFiles};
 use tengen_proto::{ImageChunk, PatchGrid};
 
-use super::chunks::{self, Resized};
+use super::chunks::{self, Resized, feature_side};
 use super::family::{Family, Tokens};
 use super::settings::{Normalization, normalization, patch_unit};
 use crate::resample::Filter;
@@ -37,10 +37,6 @@ impl Gemma4 {
             frame: [files.token("boi_token", "<|image>"), files.token("eoi_token", "<image|>")],
         })
     }
-
-    fn side(&self) -> f64 {
-        (self.unit.patch_size * self.unit.merge).into()
-    }
 }
 
 impl Family for Gemma4 {
@@ -55,7 +51,7 @@ impl Family for Gemma4 {
     }
 
     fn max_pixels(&self) -> usize {
-        (f64::from(self.cap) * self.side().powi(2)) as usize
+        (f64::from(self.cap) * feature_side(self.unit).powi(2)) as usize
     }
 
     fn resize(&self, picture: &RgbImage, detail: Detail) -> Result<Resized, ImageError> {
@@ -65,9 +61,12 @@ impl Family for Gemma4 {
             Detail::High => u32::MAX,
         });
         let (width, height) = picture.dimensions();
-        let factor =
-            (f64::from(budget) * self.side().powi(2) / (f64::from(width) * f64::from(height))).sqrt();
-        let grid = match [width, height].map(|length| (factor * f64::from(length) / self.side()) as u32) {
+        let factor = (f64::from(budget) * feature_side(self.unit).powi(2)
+            / (f64::from(width) * f64::from(height)))
+        .sqrt();
+        let grid = match [width, height]
+            .map(|length| (factor * f64::from(length) / feature_side(self.unit)) as u32)
+        {
             [_, 0] if width >= height => ((width / height).min(budget), 1),
             [0, _] | [_, 0] => (1, (height / width).min(budget)),
             [columns, rows] => (columns, rows),

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use tengen_model::{FileError, ProcessorFiles};
 use tengen_proto::PatchGrid;
 
-use super::chunks::{self, Resized};
+use super::chunks::{self, Resized, feature_side};
 use super::family::{Family, Tokens};
 use super::settings::{CLIP_COLOURS, Normalization, normalization, patch_unit};
 use crate::resample::Filter;
@@ -52,14 +52,9 @@ impl Qwen {
         })
     }
 
-    /// The pixels along one side of a feature.
-    fn side(&self) -> f64 {
-        (self.unit.patch_size * self.unit.merge).into()
-    }
-
     /// In pixels.
     fn budget(&self, detail: Detail) -> f64 {
-        let pixels = |tokens: u32| f64::from(tokens) * self.side().powi(2);
+        let pixels = |tokens: u32| f64::from(tokens) * feature_side(self.unit).powi(2);
         let own = if detail == Detail::Low {
             pixels(LOW_TOKENS).min(self.max_pixels / 4.0)
         } else {
@@ -70,8 +65,11 @@ impl Qwen {
 
     /// The columns and rows of features.
     fn grid(&self, picture: &RgbImage, detail: Detail) -> (u32, u32) {
-        let (sides, side, most) =
-            ([picture.width(), picture.height()].map(f64::from), self.side(), self.budget(detail));
+        let (sides, side, most) = (
+            [picture.width(), picture.height()].map(f64::from),
+            feature_side(self.unit),
+            self.budget(detail),
+        );
         let (area, least) = (sides[0] * sides[1], self.min_pixels.min(most));
         let mut counts = sides.map(|length| (length / side).round_ties_even());
         let rounded_area = counts[0] * counts[1] * side * side;

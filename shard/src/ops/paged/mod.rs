@@ -91,9 +91,11 @@ impl Pages {
         Ok(Writes { pages: self, scatters: scatters(kv_heads * head_dim)?, steps })
     }
 
-    /// Whether flash attention takes these sequences in one call.
+    /// Whether flash attention takes these sequences in one call. It has one kind of mask for all of them, and
+    /// places a window by the end of the keys.
     pub fn flash_takes(&self, sequences: &[Sequence]) -> bool {
-        self.flash && Varlen::new(sequences).suits_flash(self.shape.window)
+        let causal = sequences.iter().filter(|sequence| sequence.reach == 0).count();
+        self.flash && (causal == sequences.len() || causal == 0 && self.shape.window.is_none())
     }
 
     pub fn reads(&self, sequences: &[Sequence]) -> Result<Reads<'_>> {
@@ -101,7 +103,7 @@ impl Pages {
         Ok(Reads {
             pages: self,
             #[cfg(feature = "flash-attn")]
-            flash: (self.flash && self.device.is_cuda() && varlen.suits_flash(self.shape.window))
+            flash: (self.device.is_cuda() && self.flash_takes(sequences))
                 .then(|| flash::Flash::new(&varlen, &self.device))
                 .transpose()?,
             plain: None,

@@ -34,13 +34,6 @@ impl Varlen {
         }
         varlen
     }
-
-    /// Whether one call can do it: flash attention has one kind of mask for all sequences, and places a window
-    /// by the end of the keys.
-    pub fn suits_flash(&self, window: Option<usize>) -> bool {
-        self.both_ways.iter().all(Option::is_none)
-            || window.is_none() && self.both_ways.iter().all(Option::is_some)
-    }
 }
 
 /// The counts that were summed into `cumulative`.
