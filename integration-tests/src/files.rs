@@ -51,15 +51,36 @@ pub fn hub_model(id: &str) -> PathBuf {
 /// A copy of a model's folder, for a test to change or damage.
 pub fn copy_model(folder: impl AsRef<Path>) -> TempDir {
     let copy = TempDir::new().unwrap();
-    for entry in fs::read_dir(folder).unwrap().map(Result::unwrap).filter(|entry| entry.path().is_file()) {
-        fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
+    for (name, bytes) in files_of(folder) {
+        let file = copy.path().join(name);
+        fs::create_dir_all(file.parent().unwrap()).unwrap();
+        fs::write(file, bytes).unwrap();
     }
     copy
 }
 
+/// Each file in a folder or below it, by its path from there.
+pub fn files_of(folder: impl AsRef<Path>) -> Vec<(String, Vec<u8>)> {
+    let files = |entry: fs::DirEntry| {
+        let (name, path) = (entry.file_name().into_string().unwrap(), entry.path());
+        match path.is_dir() {
+            true => {
+                files_of(path).into_iter().map(|(inner, bytes)| (format!("{name}/{inner}"), bytes)).collect()
+            }
+            false => vec![(name, fs::read(path).unwrap())],
+        }
+    };
+    fs::read_dir(folder).unwrap().map(Result::unwrap).flat_map(files).collect()
+}
+
 /// Changes the config.json of such a copy, and gives it as written.
 pub fn edit_config(copy: &TempDir, change: impl FnOnce(&mut Value)) -> Value {
-    let file = copy.path().join("config.json");
+    edit_json(copy, "config.json", change)
+}
+
+/// Likewise for any of its files.
+pub fn edit_json(copy: &TempDir, name: &str, change: impl FnOnce(&mut Value)) -> Value {
+    let file = copy.path().join(name);
     let mut config = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
     change(&mut config);
     fs::write(file, config.to_string()).unwrap();

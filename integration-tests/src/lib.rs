@@ -26,10 +26,10 @@ use std::{
 pub use by_hand::Group;
 pub use client::{Client, Events, Reply, with};
 pub use files::{
-    SMOLLM2, SMOLVLM, binary, copy_model, data_url, edit_config, fixture, hub_model,
+    SMOLLM2, SMOLVLM, binary, copy_model, data_url, edit_config, edit_json, files_of, fixture, hub_model,
     tiny_with_real_vocabulary,
 };
-pub use server::{Launch, Server};
+pub use server::{GPU_DEVICE, Launch, Server};
 
 /// How long anything may take. It only has to tell a hang from a slow, crowded machine.
 pub const PATIENCE: Duration = Duration::from_secs(240);

@@ -211,3 +211,21 @@ fn echo(server: &Client, ids: &[u32]) -> Vec<f64> {
     let logprobs = answer["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap();
     logprobs[1..].iter().map(|logprob| logprob.as_f64().unwrap()).collect()
 }
+
+/// The cases of a reference file as they are written, with the fields that [`Case`] leaves out.
+pub fn recorded(file: impl AsRef<Path>) -> Vec<Value> {
+    fs::read_to_string(file).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// How far the server's logprob of each prompt token is from the recorded one. The case may name an `adapter_id`.
+pub fn prompt_errors(server: &Client, case: &Value) -> Vec<f64> {
+    let request = json!({"prompt": case["prompt_ids"], "max_tokens": 0, "echo": true, "logprobs": 0, "adapter_id": case["adapter_id"]});
+    let answer = server.post("/v1/completions", &request).ok();
+    let ours = &answer["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap()[1..];
+    let theirs = case["prompt_logprobs"].as_array().unwrap();
+    assert_eq!(ours.len(), theirs.len());
+    ours.iter()
+        .zip(theirs)
+        .map(|(ours, theirs)| (ours.as_f64().unwrap() - theirs.as_f64().unwrap()).abs())
+        .collect()
+}

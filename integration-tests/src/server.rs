@@ -18,6 +18,8 @@ use crate::{Client, PATIENCE, binary, poll, process};
 const INHERITED: [&str; 8] =
     ["PATH", "HOME", "TMPDIR", "HF_", "XDG_CACHE", "SSL_", "CUDA_", "LD_LIBRARY_PATH"];
 
+pub const GPU_DEVICE: &str = if cfg!(feature = "cuda") { "cuda" } else { "cuda-emulated" };
+
 /// A command line for `tengen`.
 pub struct Launch(Command);
 
@@ -73,6 +75,24 @@ impl Launch {
         let status = server.wait();
         assert!(!status.success(), "it should have failed:\n{}", server.log());
         server.log()
+    }
+
+    /// Runs a launch that must fail with a line that has each of `words`.
+    #[track_caller]
+    pub fn refused(self, words: &[&str]) {
+        let log = self.fails();
+        assert!(
+            log.lines().any(|line| words.iter().all(|word| line.contains(word))),
+            "{words:?} are not in:\n{log}"
+        );
+        assert!(!log.contains("panicked") && !log.contains("backtrace"), "{log}");
+    }
+
+    /// On a real GPU in a `cuda` build, and otherwise in the emulator, which is slow to warm up large steps and
+    /// graphs. These are set as variables, so flags override them.
+    pub fn on_gpu(self, dtype: &str) -> Self {
+        let launch = self.env("DEVICE", GPU_DEVICE).env("DTYPE", dtype).env("MAX_BATCH_TOTAL_TOKENS", "8192");
+        launch.env("MAX_BATCH_PREFILL_TOKENS", "45").env("MAX_BATCH_SIZE", "8").env("CUDA_GRAPHS", "1,8")
     }
 
     /// For a test that reads the output itself. The process ends with the thread that spawns it.
@@ -138,6 +158,13 @@ impl Server {
         found.flatten().unwrap_or_else(|| panic!("{text:?} is not in the log:\n{}", self.log()))
     }
 
+    /// The portable operations would pass most tests of a GPU too.
+    #[track_caller]
+    pub fn assert_no_fallback(&self) {
+        let log = self.log();
+        assert!(log.contains("for the CUDA operations") && !log.contains(" will "), "{log}");
+    }
+
     /// The launcher's pid.
     pub fn pid(&self) -> u32 {
         self.pid
@@ -159,7 +186,7 @@ impl Server {
     }
 
     #[track_caller]
-    fn child_with(&self, wanted: &[&str]) -> u32 {
+    pub fn child_with(&self, wanted: &[&str]) -> u32 {
         let matches =
             |&pid: &u32| wanted.iter().all(|word| process::arguments(pid).iter().any(|arg| arg == word));
         poll(PATIENCE, || process::children(self.pid).into_iter().find(matches))

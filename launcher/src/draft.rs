@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
-use tengen_model::{ConfigCheck, ModelFolder};
+use tengen_model::{ModelFolder, Task};
 use tengen_shard::ShardOptions;
 
 use crate::hub::Wanted;
-use crate::model::{self, ModelOptions};
+use crate::model::{self, Model, ModelOptions};
 
 /// The shards' flags that describe the served model alone.
 pub const WITHHELD_FLAGS: [&str; 4] = ["quantize", "rope_scaling", "rope_factor", "text_only"];
@@ -22,20 +22,6 @@ pub struct DraftOptions {
 }
 
 /// `options` are the served model's.
-pub fn fetch(
-    id: &str,
-    options: &ModelOptions,
-    wanted: Wanted,
-    check: ConfigCheck<'_>,
-) -> anyhow::Result<PathBuf> {
-    let found = model::find(&options.for_other(id), wanted, check).map_err(|error| {
-        // The advice that follows is about flags which the draft model does not get.
-        let cause = format!("{error:#}").replace("--model-id ", "");
-        anyhow!("--draft-model: {}", cause.split(", or pass --quantize").next().unwrap_or_default())
-    })?;
-    Ok(found.folder)
-}
-
 pub fn find(
     id: &str,
     options: &ModelOptions,
@@ -50,7 +36,10 @@ pub fn find(
         ..shard.clone()
     };
     let check = |config: &str| tengen_shard::check(config, 1, &shard);
-    let folder = fetch(id, options, Wanted::Cached, &check)?;
+    let Model { folder, adapter, .. } =
+        model::find_other("--draft-model", id, options, Wanted::Cached, &check)?;
+    let generates = adapter.is_none() && ModelFolder(&folder).task()? == Task::Generate;
+    ensure!(generates, "--draft-model {id} is not a whole model that generates text");
     same_tokenizer(&folder, served)
         .with_context(|| format!("--draft-model {id} cannot draft for this model"))?;
     Ok(folder)

@@ -7,15 +7,16 @@ use std::process::Command;
 use std::time::Instant;
 use std::{env, thread};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use clap::ArgMatches;
+use tengen_model::Task;
 use tengen_router::RouterOptions;
 use tengen_shard::ShardOptions;
 
 use crate::cli::{self, LaunchArgs, LogOptions, forward, forward_except};
 use crate::hub::{self, Wanted};
 use crate::processes::{self, Role, Scratch, Supervisor};
-use crate::{draft, model};
+use crate::{adapters, draft, model, retrievers};
 
 pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
     let started = Instant::now();
@@ -45,6 +46,22 @@ pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
         let mut supervisor = Supervisor::new()?;
         let (options, shard) = (args.model.clone(), args.shard.clone());
         let check = move |config: &str| tengen_shard::check(config, shards, &shard);
+        let find_others = {
+            let (adapters, retrievers, options) =
+                (args.adapters.clone(), args.retrievers.clone(), options.clone());
+            let shard = retrievers::shard_options(&args.shard);
+            let check = move |config: &str| tengen_shard::check(config, 1, &shard);
+            move || {
+                Ok((
+                    adapters.find(&options, Wanted::Cached)?,
+                    retrievers.find(&options, Wanted::Cached, &check)?,
+                ))
+            }
+        };
+        // These are small, so their faults show before a long download.
+        let Some((adapters, retrievers)) = processes::unless_signalled(find_others).await? else {
+            return Ok(());
+        };
         let find = {
             let check = check.clone();
             move || model::find(&options, Wanted::Cached, &check)
@@ -54,6 +71,18 @@ pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
         let sockets = scratch.sockets(args.shard_uds_path.as_deref(), shards)?;
         let folder = model.files(&args.model, &scratch, &check)?;
         tracing::info!("Found {} in {:.2} s", model.id, started.elapsed().as_secs_f64());
+        let task = retrievers::task_of(&model)?;
+        let only_for_chat =
+            !adapters.is_empty() || model.adapter.is_some() || args.draft.draft_model.is_some();
+        ensure!(
+            task == Task::Generate || !only_for_chat,
+            "adapters and --draft-model are for models that generate text, and {} does not",
+            model.id
+        );
+        if let Some((kind, _)) = retrievers.iter().find(|(kind, _)| kind.task == task) {
+            bail!("--model-id {} is {} already, so leave out {}", model.id, kind.name, kind.flag);
+        }
+        let adapters = adapters::for_model(adapters, &model, &folder)?;
         let mut draft_folder = None;
         if let Some(id) = args.draft.draft_model.clone() {
             tracing::info!("The draft model is {id:?}. It loads and warms up as a rank 0 of its own");
@@ -78,6 +107,11 @@ pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
         for (rank, socket) in sockets.iter().enumerate() {
             let mut shard = child("shard", &folder);
             shard.args([format!("--rank={rank}"), format!("--world-size={shards}")]).env_remove("API_KEY");
+            shard.args(
+                adapters
+                    .iter()
+                    .map(|adapter| path_flag(&format!("--adapter={}", adapter.name), &adapter.folder)),
+            );
             forward::<ShardOptions>(matches, shard.arg(path_flag("--socket", socket)));
             supervisor.spawn(Role::Shard(rank), shard, &scratch)?;
         }
@@ -86,8 +120,17 @@ pub fn run(args: &LaunchArgs, matches: &ArgMatches) -> anyhow::Result<()> {
             let (mut shard, socket) = (child("shard", folder), scratch.path().join("draft"));
             shard.arg(path_flag("--socket", &socket)).arg("--text-only").env_remove("API_KEY");
             forward_except::<ShardOptions>(matches, &mut shard, &draft::WITHHELD_FLAGS);
-            supervisor.spawn(Role::DraftModel, shard, &scratch)?;
+            supervisor.spawn(Role::Beside("the draft model"), shard, &scratch)?;
             router.arg(path_flag("--draft-socket", &socket));
+        }
+        for (kind, model) in &retrievers {
+            let (mut shard, socket) =
+                (child("shard", &model.folder), scratch.path().join(format!("{:?}", kind.task)));
+            shard.arg(path_flag("--socket", &socket)).env_remove("API_KEY");
+            forward_except::<ShardOptions>(matches, &mut shard, &retrievers::WITHHELD_FLAGS);
+            shard.args(retrievers::shard_options(&args.shard).device.dtype.map(|_| "--dtype=float32"));
+            supervisor.spawn(Role::Beside(kind.name), shard, &scratch)?;
+            router.args([kind.router_flag, &model.id]).args([&model.folder, &socket]);
         }
         router
             .arg(format!("--model-id={}", model.id))

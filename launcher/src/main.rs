@@ -1,5 +1,6 @@
 //! The `tengen` binary: the launcher, and the subcommands that include its own children.
 
+mod adapters;
 mod cli;
 mod draft;
 mod hub;
@@ -7,6 +8,7 @@ mod launch;
 mod logging;
 mod model;
 mod processes;
+mod retrievers;
 
 use std::process::ExitCode;
 
@@ -48,27 +50,40 @@ fn main() -> ExitCode {
 fn run(subcommand: Subcommand) -> anyhow::Result<()> {
     match subcommand {
         Subcommand::Chat(chat) => tengen_chat::run(*chat),
-        Subcommand::Download { model, draft, .. } => {
+        Subcommand::Download { model, draft, adapters, retrievers, .. } => {
             let fetch = move || {
                 if let Some(id) = &draft.draft_model {
-                    draft::fetch(id, &model, Wanted::Latest, &tengen_shard::check_family)?;
+                    model::find_other(
+                        "--draft-model",
+                        id,
+                        &model,
+                        Wanted::Latest,
+                        &tengen_shard::check_family,
+                    )?;
                 }
+                adapters.find(&model, Wanted::Latest)?;
+                retrievers.find(&model, Wanted::Latest, &tengen_shard::check_family)?;
                 model::find(&model, Wanted::Latest, &tengen_shard::check_family)
             };
             let Some(model) = processes::runtime()?.block_on(processes::unless_signalled(fetch))? else {
                 bail!("the download was interrupted; run it again to resume");
             };
-            println!("{}", model.folder.to_str().context("the model's path is not UTF-8")?);
+            let folder = model.adapter.map_or(model.folder, |adapter| adapter.folder);
+            println!("{}", folder.to_str().context("the model's path is not UTF-8")?);
             Ok(())
         }
         Subcommand::Render { model, mut render } => {
-            let scratch = model.mmproj.as_ref().map(|_| Scratch::create()).transpose()?;
+            let mut scratch = None;
             if model.model_id.is_some() || render.prompt.chat_template.is_none() {
                 let found = model::find(&model, Wanted::NoWeights, &|_| Ok(()))?;
+                scratch =
+                    (model.mmproj.is_some() || found.adapter.is_some()).then(Scratch::create).transpose()?;
                 let joined = scratch.as_ref().map(|scratch| found.files(&model, scratch, &|_| Ok(())));
                 render.model_path = Some(joined.transpose()?.unwrap_or(found.folder));
             }
-            tengen_router::render(*render)
+            let rendered = tengen_router::render(*render);
+            drop(scratch);
+            rendered
         }
         Subcommand::Router { router, .. } => tengen_router::run_with_trials(*router, trials::command),
         Subcommand::Shard { shard, .. } => tengen_shard::run(shard),

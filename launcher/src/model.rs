@@ -3,8 +3,11 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
-use tengen_model::{ConfigCheck, Gguf, GgufFile, ModelFolder, choose_gguf, gguf_names};
+use anyhow::{Context, anyhow, bail, ensure};
+use tengen_model::{
+    ChatTemplates, ConfigCheck, Gguf, GgufFile, ModelFolder, choose_gguf, gguf_names, is_template_file,
+    is_tokenizer_file, is_weights_file,
+};
 use tengen_shard::supported;
 
 use crate::hub::{self, Wanted};
@@ -15,7 +18,7 @@ const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Model")]
 pub struct ModelOptions {
-    /// Model on the Hugging Face Hub, a folder or a GGUF file; ID:Q8_0 chooses among GGUF files [default: HuggingFaceTB/SmolLM2-360M-Instruct]
+    /// Model or LoRA adapter on the Hugging Face Hub, a folder or a GGUF file; ID:Q8_0 chooses among GGUF files [default: HuggingFaceTB/SmolLM2-360M-Instruct]
     #[arg(long, env, value_name = "ID")]
     pub model_id: Option<String>,
 
@@ -37,17 +40,28 @@ pub struct ModelOptions {
 }
 
 impl ModelOptions {
-    /// For another model from the same cache, as it is on its main branch.
-    pub fn for_other(&self, id: &str) -> Self {
+    /// For another model from the same cache, which may be named as `ID@REVISION`.
+    fn for_other(&self, id: &str) -> Self {
+        let (id, revision) = split_revision(id);
         let huggingface_hub_cache = self.huggingface_hub_cache.clone();
         Self {
             model_id: Some(id.into()),
-            revision: "main".into(),
+            revision: revision.into(),
             huggingface_hub_cache,
             weights_cache_override: None,
             mmproj: None,
         }
     }
+
+    pub fn cache(&self) -> Option<&Path> {
+        self.huggingface_hub_cache.as_deref()
+    }
+}
+
+pub fn split_revision(id: &str) -> (&str, &str) {
+    id.split_once('@')
+        .filter(|(name, _)| !Path::new(id).exists() && !Path::new(name).exists())
+        .unwrap_or((id, "main"))
 }
 
 pub struct Model {
@@ -55,10 +69,54 @@ pub struct Model {
     /// Or a GGUF file.
     pub folder: PathBuf,
     pub commit: Option<String>,
+    /// Where `id` names an adapter, `folder` is its base model's.
+    pub adapter: Option<AdapterOnBase>,
+}
+
+pub struct AdapterOnBase {
+    pub folder: PathBuf,
+    pub base_id: String,
+}
+
+/// Finds the model that a `flag` other than `--model-id` names. `options` are the served model's.
+pub fn find_other(
+    flag: &str,
+    id: &str,
+    options: &ModelOptions,
+    wanted: Wanted,
+    check: ConfigCheck<'_>,
+) -> anyhow::Result<Model> {
+    find(&options.for_other(id), wanted, check).map_err(|error| {
+        // The advice that follows is about flags which this model does not get.
+        let cause = format!("{error:#}").replace("--model-id ", "");
+        anyhow!("{flag}: {}", cause.split(", or pass --quantize").next().unwrap_or_default())
+    })
 }
 
 /// Finds a model on disk or downloads it. `check` runs before any weights are fetched.
 pub fn find(options: &ModelOptions, wanted: Wanted, check: ConfigCheck<'_>) -> anyhow::Result<Model> {
+    let named = locate(options, wanted, check)?;
+    if !ModelFolder(&named.folder).is_adapter() {
+        return Ok(named);
+    }
+    let (id, config) = (&named.id, ModelFolder(&named.folder).adapter_config()?);
+    let advice =
+        || format!("pass its base model as --model-id, and the adapter as --lora-adapters NAME={id}");
+    let base_id =
+        config.base.with_context(|| format!("the adapter {id} names no base model: {}", advice()))?;
+    tracing::info!("{id} is an adapter, and its base model is {base_id:?}");
+    let revision = config.base_revision.unwrap_or("main".into());
+    let base =
+        locate(&ModelOptions { model_id: Some(base_id.clone()), revision, ..options.clone() }, wanted, check);
+    let base = base.map_err(|error| {
+        anyhow!("the base model of {id}: {}; {}", format!("{error:#}").replace("--model-id ", ""), advice())
+    })?;
+    ensure!(!ModelFolder(&base.folder).is_adapter(), "the base model of {id} is an adapter itself");
+    Ok(Model { adapter: Some(AdapterOnBase { folder: named.folder, base_id }), folder: base.folder, ..named })
+}
+
+/// Likewise, but does not follow an adapter to its base model.
+fn locate(options: &ModelOptions, wanted: Wanted, check: ConfigCheck<'_>) -> anyhow::Result<Model> {
     let id = options.model_id.as_deref().unwrap_or_else(|| {
         tracing::info!("No --model-id was given, so the model is {DEFAULT_MODEL}");
         DEFAULT_MODEL
@@ -92,7 +150,7 @@ pub fn find(options: &ModelOptions, wanted: Wanted, check: ConfigCheck<'_>) -> a
             wanted,
             check,
         };
-        let snapshot = hub::fetch(&request, options.huggingface_hub_cache.as_deref());
+        let snapshot = hub::fetch(&request, options.cache());
         let snapshot = snapshot.with_context(|| format!("cannot use {id}"))?;
         (snapshot.folder, Some(snapshot.commit))
     };
@@ -101,7 +159,10 @@ pub fn find(options: &ModelOptions, wanted: Wanted, check: ConfigCheck<'_>) -> a
         !is_gguf || other_weights.is_none(),
         "--weights-cache-override is for safetensors, and {id} is a GGUF"
     );
-    ensure!(is_gguf || options.mmproj.is_none(), "--mmproj is for GGUF models, and {id} is not one");
+    ensure!(
+        is_gguf || options.mmproj.is_none() || ModelFolder(&folder).is_adapter(),
+        "--mmproj is for GGUF models, and {id} is not one"
+    );
     // With a tower that is named, the files beside the model do not count. It is checked once it is joined.
     if options.mmproj.is_none() && (is_gguf || commit.is_none()) {
         wanted.require(&folder, check).with_context(|| format!("cannot use {id}"))?;
@@ -109,7 +170,7 @@ pub fn find(options: &ModelOptions, wanted: Wanted, check: ConfigCheck<'_>) -> a
     if is_gguf {
         report(&Gguf::open(&folder).with_context(|| format!("cannot use {id}"))?, options)?;
     }
-    Ok(Model { id: id.into(), folder, commit })
+    Ok(Model { id: id.into(), folder, commit, adapter: None })
 }
 
 /// Logs what the user cannot tell from the file's name.
@@ -133,16 +194,33 @@ impl Model {
         scratch: &Scratch,
         check: ConfigCheck<'_>,
     ) -> anyhow::Result<PathBuf> {
+        let folder = self.with_adapter_template(scratch)?;
         match (&options.weights_cache_override, &options.mmproj) {
-            (Some(weights), _) => Ok(scratch.overlay(&self.folder, weights)?),
+            (Some(weights), _) => Ok(scratch.overlay("model", &folder, weights, is_weights_file)?),
             (_, Some(mmproj)) => {
                 let file = scratch.gather(&with_tower(&self.folder, mmproj)?)?;
                 Wanted::Cached.require(&file, check).with_context(|| format!("cannot use {}", self.id))?;
                 Ok(file)
             }
-            _ => Ok(self.folder.clone()),
+            _ => Ok(folder),
         }
     }
+
+    /// An adapter that was saved with a chat template was trained with it, and with the tokenizer beside it.
+    fn with_adapter_template(&self, scratch: &Scratch) -> anyhow::Result<PathBuf> {
+        let Some(AdapterOnBase { folder, .. }) = &self.adapter else { return Ok(self.folder.clone()) };
+        if ModelFolder(&self.folder).is_gguf() || template_of(folder).is_none() {
+            return Ok(self.folder.clone());
+        }
+        let is_adapters =
+            |name: &str| is_template_file(name) || is_tokenizer_file(name) && folder.join(name).exists();
+        Ok(scratch.overlay("adapted", &self.folder, folder, is_adapters)?)
+    }
+}
+
+/// A fault in the files is reported where the template is used.
+pub fn template_of(folder: &Path) -> Option<String> {
+    Some(ChatTemplates::find(Some(ModelFolder(folder)), None, None, false).ok()?.default?.text)
 }
 
 /// A folder without safetensors stands for one of its GGUF models, as a repository does.
@@ -179,7 +257,7 @@ fn with_tower(model: &Path, mmproj: &Path) -> anyhow::Result<Vec<(PathBuf, OsStr
     Ok(files)
 }
 
-fn is_hub_id(id: &str) -> bool {
+pub fn is_hub_id(id: &str) -> bool {
     let is_name = |name: &str| {
         name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
             && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))

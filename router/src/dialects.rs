@@ -13,7 +13,7 @@ pub fn dialect_of(path: &str) -> &'static Dialect {
         _ if path.starts_with("/v1/messages") => &anthropic::dialect::DIALECT,
         _ if path.starts_with("/v1/responses") => &responses::DIALECT,
         _ if path.starts_with("/v1/models") => &MODELS,
-        _ if path.starts_with("/v1/") => &openai::dialect::DIALECT,
+        _ if path.starts_with("/v1/") || path.starts_with("/v2/") => &openai::dialect::DIALECT,
         _ if path.starts_with("/api/") => &ollama::dialect::DIALECT,
         _ => &tgi::dialect::DIALECT,
     }

@@ -145,6 +145,18 @@ impl From<tengen_lanes::Lost> for Error {
     }
 }
 
+impl From<tengen_engine::Rejection> for Error {
+    fn from(rejection: tengen_engine::Rejection) -> Self {
+        use tengen_engine::Rejection::*;
+        let kind = match rejection {
+            Invalid(_) => Kind::Invalid,
+            Overloaded => Kind::Overloaded,
+            Unavailable(_) => Kind::Unavailable,
+        };
+        Self::new(kind, rejection)
+    }
+}
+
 impl From<tengen_prompt::Error> for Error {
     fn from(error: tengen_prompt::Error) -> Self {
         use tengen_prompt::Error::{Invalid, Tokenizer, TooLong};

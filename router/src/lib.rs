@@ -1,9 +1,11 @@
-//! tengen's router: the OpenAI, Anthropic, TGI and Ollama HTTP APIs.
+//! tengen's router: the OpenAI, Anthropic, TGI and Ollama HTTP APIs, and those of TEI and Cohere for retrieval.
 //!
 //! Each dialect turns its wire types into one [`pipeline`] request, and that request's updates back.
 
 mod anthropic;
 mod blocks;
+mod catalog;
+mod cohere;
 mod dialect;
 mod dialects;
 mod error;
@@ -14,6 +16,7 @@ mod lazy;
 mod logprobs;
 mod memory;
 mod model_names;
+mod models;
 mod numbers;
 mod offer;
 mod ollama;
@@ -24,9 +27,11 @@ mod pipeline;
 mod render;
 mod respond;
 mod responses;
+mod retrieval;
 mod routes;
 pub mod server;
 mod streaming;
+mod tei;
 mod tgi;
 
 use std::process::Command;
@@ -35,8 +40,8 @@ pub use options::{RouterArgs, RouterOptions};
 pub use render::{RenderArgs, render};
 pub use tengen_output::run_trials;
 
-use self::pipeline::Pipeline;
-use self::server::{Application, ServerOptions};
+use self::models::Models;
+use self::server::{Application, Loaded, ServerOptions};
 
 /// The async threads only move bytes, and each one more competes with the shards for a core.
 const CORES_PER_ASYNC_THREAD: usize = 8;
@@ -62,15 +67,17 @@ fn start(args: RouterArgs, trials: Option<fn() -> Command>) -> anyhow::Result<()
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let options = args.options.server.clone();
     let start = async {
-        let pipeline = Pipeline::load(args, trials).await?;
-        Ok(Application {
-            engine: pipeline.engine.clone(),
-            max_input_tokens: pipeline.max_input_tokens,
-            max_total_tokens: pipeline.max_total_tokens,
-            routes: routes::routes(pipeline),
+        let models = Models::load(args, trials).await?;
+        let first = models.catalog.first();
+        Ok(Loaded {
+            failure_causes: models.failure_causes(),
+            max_input_tokens: first.max_input_tokens,
+            max_total_tokens: first.max_total_tokens,
+            example: routes::example(first.task),
+            routes: routes::routes(&models),
         })
     };
-    let outcome = runtime.block_on(serve(&options, start));
+    let outcome = runtime.block_on(server::serve_dialects(&options, dialects::DIALECTS, start));
     // Work for a client that has left must not hold up the exit.
     runtime.shutdown_background();
     outcome
@@ -81,5 +88,5 @@ pub async fn serve(
     options: &ServerOptions,
     start: impl Future<Output = anyhow::Result<Application>>,
 ) -> anyhow::Result<()> {
-    server::serve_dialects(options, dialects::DIALECTS, start).await
+    server::serve_dialects(options, dialects::DIALECTS, async { start.await.map(Loaded::from) }).await
 }

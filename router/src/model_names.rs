@@ -1,4 +1,6 @@
-//! The names under which the one model is listed, and which of them a request may use.
+//! The names under which models and adapters are listed, and what a request gets for each.
+
+use anyhow::anyhow;
 
 use crate::error::{Error, Kind, Result};
 
@@ -14,6 +16,15 @@ pub struct ModelNames {
     /// Answer 404 to a request for any model but those listed
     #[arg(long, env)]
     strict_model_names: bool,
+    /// In the shards' order.
+    #[arg(skip)]
+    adapters: Vec<String>,
+    /// The adapter that the model's own names stand for, counted from 1. With 0 there is none.
+    #[arg(skip)]
+    default_adapter: u32,
+    /// Those of the embedding model and the reranker beside it.
+    #[arg(skip)]
+    others: Vec<String>,
 }
 
 fn name(text: &str) -> Result<String, String> {
@@ -25,8 +36,8 @@ fn name(text: &str) -> Result<String, String> {
 }
 
 impl ModelNames {
-    /// Lists the model under `id` if it has no other name, and each name once.
-    pub fn settle(&mut self, id: &str) {
+    /// Lists the model under `id` if it has no other name, and each name once. An adapter named `id` is the model.
+    pub fn settle(&mut self, id: &str, adapters: &[String], others: Vec<String>) -> anyhow::Result<()> {
         for name in std::mem::take(&mut self.served_model_name) {
             if !self.served_model_name.contains(&name) {
                 self.served_model_name.push(name);
@@ -35,10 +46,30 @@ impl ModelNames {
         if self.served_model_name.is_empty() {
             self.served_model_name.push(id.into());
         }
+        (self.adapters, self.others) = (adapters.into(), others);
+        self.default_adapter = self.adapter_named(id).unwrap_or(0);
+        let all = Vec::from_iter(self.all());
+        let taken_twice = all.iter().enumerate().find(|(index, name)| all[..*index].contains(name));
+        taken_twice
+            .map_or(Ok(()), |(_, name)| Err(anyhow!("{name:?} names two of the models and adapters served")))
     }
 
-    pub fn all(&self) -> &[String] {
+    /// Those of the model that `--model-id` names.
+    pub fn own(&self) -> &[String] {
         &self.served_model_name
+    }
+
+    /// Those of the adapters that a request must ask for.
+    pub fn adapters(&self) -> impl Iterator<Item = &String> {
+        self.adapters
+            .iter()
+            .zip(1..)
+            .filter(|(_, number)| *number != self.default_adapter)
+            .map(|(name, _)| name)
+    }
+
+    fn all(&self) -> impl Iterator<Item = &String> {
+        self.own().iter().chain(self.adapters()).chain(&self.others)
     }
 
     pub fn is_strict(&self) -> bool {
@@ -58,13 +89,41 @@ impl ModelNames {
 
     /// The listed name that `asked` stands for. Ollama's clients may add its default tag.
     pub fn listed(&self, asked: &str) -> Result<&str> {
-        let find = |asked: &str| self.all().iter().find(|name| *name == asked);
+        let find = |asked: &str| self.all().find(|name| *name == asked);
         match find(asked).or_else(|| find(asked.strip_suffix(":latest")?)) {
-            None if self.strict_model_names && !asked.is_empty() && !self.all().is_empty() => {
-                let reason = format_args!("model {asked:?} not found; use one of {:?}", self.all());
+            None if self.strict_model_names && !asked.is_empty() && !self.own().is_empty() => {
+                let reason =
+                    format_args!("model {asked:?} not found; use one of {:?}", Vec::from_iter(self.all()));
                 Err(Error::new(Kind::UnknownModel, reason))
             }
-            found => Ok(found.or(self.all().first()).map_or("", String::as_str)),
+            found => Ok(found.or(self.own().first()).map_or("", String::as_str)),
         }
+    }
+
+    fn adapter_named(&self, name: &str) -> Option<u32> {
+        self.adapters.iter().position(|known| known == name).map(|index| index as u32 + 1)
+    }
+
+    /// The adapter that a request for generated text takes, counted from 1, or 0 for the base model.
+    pub fn adapter(&self, model: Option<&str>, adapter_id: Option<&str>) -> Result<u32> {
+        let model = self.listed(model.unwrap_or_default())?;
+        if self.others.iter().any(|other| other == model) {
+            return Err(Error::invalid(
+                "model",
+                format_args!("{model:?} does not support chat or completion"),
+            ));
+        }
+        let Some(id) = adapter_id.filter(|id| !id.is_empty()) else {
+            return Ok(self.adapter_named(model).unwrap_or(self.default_adapter));
+        };
+        let reason = match (self.adapter_named(id), self.adapters().any(|name| name == model && name != id)) {
+            (Some(adapter), false) => return Ok(adapter),
+            (Some(_), true) => format!("is {id:?}, but `model` names the adapter {model:?}"),
+            (None, _) if self.adapters.is_empty() => {
+                "no adapter is loaded; start the server with --lora-adapters".into()
+            }
+            (None, _) => format!("use one of {:?}; no adapter is named {id:?}", self.adapters),
+        };
+        Err(Error::invalid("adapter_id", reason))
     }
 }

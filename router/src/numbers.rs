@@ -68,6 +68,10 @@ impl Integer {
     pub fn as_seed(self) -> u64 {
         self.0 as u64
     }
+
+    pub fn as_priority(self) -> i64 {
+        self.0.clamp(i64::MIN.into(), i64::MAX.into()) as i64
+    }
 }
 
 impl<'de> Deserialize<'de> for Integer {

@@ -10,11 +10,11 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, Ref, Response, ResponseBuilder};
 
 use crate::dialects::dialect_of;
-use crate::{anthropic, ollama, openai, responses, tgi};
+use crate::{anthropic, cohere, ollama, openai, responses, tei, tgi};
 
 #[derive(OpenApi)]
 #[openapi(
-    info(title = "tengen", description = "One model, behind the APIs of OpenAI, Anthropic, TGI and Ollama."),
+    info(title = "tengen", description = "Chat, embeddings and reranking, behind the APIs of OpenAI, Anthropic, TGI, Ollama, TEI and Cohere."),
     security((), ("api_key" = [])),
     components(schemas(openai::dialect::OpenAiError, anthropic::dialect::AnthropicError, tgi::dialect::TgiError, ollama::dialect::OllamaError)),
     paths(
@@ -23,6 +23,7 @@ use crate::{anthropic, ollama, openai, responses, tgi};
         responses::create,
         anthropic::messages,
         anthropic::count_tokens,
+        openai::embeddings::embeddings,
         openai::models,
         openai::model,
         tgi::root,
@@ -35,10 +36,16 @@ use crate::{anthropic, ollama, openai, responses, tgi};
         tgi::cloud::vertex,
         ollama::chat,
         ollama::generate,
+        ollama::embed::embed,
+        ollama::embed::embeddings,
         ollama::catalog::tags,
         ollama::catalog::loaded,
         ollama::catalog::show,
         ollama::catalog::version,
+        tei::embed,
+        tei::rerank,
+        cohere::rerank,
+        cohere::rerank_v2,
     )
 )]
 struct Api;

@@ -29,6 +29,12 @@ pub struct RouterArgs {
     /// Unix socket of the one shard of a draft model, which has the same tokenizer
     #[arg(long, value_name = "PATH")]
     pub draft_socket: Option<PathBuf>,
+    /// An embedding model to serve beside it: its name, its folder and the Unix socket of its one shard
+    #[arg(long, num_args = 3, value_names = ["ID", "DIR", "SOCKET"], allow_hyphen_values = true)]
+    pub embedding_shard: Option<Vec<PathBuf>>,
+    /// Likewise for a reranker
+    #[arg(long, num_args = 3, value_names = ["ID", "DIR", "SOCKET"], allow_hyphen_values = true)]
+    pub rerank_shard: Option<Vec<PathBuf>>,
 
     #[command(flatten)]
     pub options: RouterOptions,

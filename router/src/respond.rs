@@ -94,6 +94,19 @@ pub async fn written(
     Ok((headers, [(header::CONTENT_TYPE, "application/json")], body).into_response())
 }
 
+/// Sends a document of so many `items`. `held` keeps its request's permit and memory until it is written.
+pub async fn document(
+    held: impl Send + 'static,
+    items: usize,
+    body: impl Serialize + Send + 'static,
+) -> Result<Response> {
+    written(HeaderMap::new(), items, move |out| {
+        let _held = held;
+        out.json(body);
+    })
+    .await
+}
+
 pub fn json(body: impl Serialize) -> Response {
     Json(body).into_response()
 }

@@ -27,18 +27,40 @@ pub enum WeightKind {
     QuantizedForBytes,
 }
 
+/// What of a model decides which kernels it launches on a GPU.
+pub struct Needs {
+    pub shapes: Shapes,
+    /// The vocabulary that it samples from, if it samples.
+    pub sampled: Option<usize>,
+}
+
+impl Needs {
+    pub fn of_decoder(config: &Config, vision: Option<&VisionConfig>, adapters: bool, split: Split) -> Self {
+        let Layout { pools, states, .. } = Layout::new(config, split);
+        let mut routings =
+            Vec::from_iter(config.layers.iter().filter_map(|layer| layer.feed_forward.routing));
+        routings.dedup();
+        let tower = vision.map(|vision| vision.cache_shape(split));
+        Self {
+            shapes: Shapes { pools, tower, states, routings, quantized: false, adapters },
+            sampled: Some(config.vocab_size),
+        }
+    }
+}
+
 pub fn choose(
     opened: &Opened,
     options: &ShardOptions,
-    (config, vision): (&Config, Option<&VisionConfig>),
+    mut needs: Needs,
     split: Split,
     weights: WeightKind,
 ) -> Result<Box<dyn Ops>> {
     let threads = options.threads_of(split.rank, split.world_size);
+    needs.shapes.quantized = weights != WeightKind::Floats;
     let byte_cache = options.kv_cache_dtype == KvCacheType::Int8;
     let portable = Portable { byte_cache, ..Portable::new(opened.device.clone(), opened.dtype, threads) };
     Ok(match &opened.gpu {
-        Some(gpu) => on_gpu(gpu, portable, options, (config, vision), split, weights != WeightKind::Floats)?,
+        Some(gpu) => on_gpu(gpu, portable, options, needs, split)?,
         None if options.disable_custom_kernels => Box::new(portable),
         None => {
             let bits = match (options.activation_bits, weights) {
@@ -57,15 +79,9 @@ fn on_gpu(
     gpu: &Rc<Gpu>,
     portable: Portable,
     options: &ShardOptions,
-    (config, vision): (&Config, Option<&VisionConfig>),
+    Needs { shapes, sampled }: Needs,
     split: Split,
-    quantized: bool,
 ) -> Result<Box<dyn Ops>> {
-    let Layout { pools, states, .. } = Layout::new(config, split);
-    let mut routings = Vec::from_iter(config.layers.iter().filter_map(|layer| layer.feed_forward.routing));
-    routings.dedup();
-    let shapes =
-        Shapes { pools, tower: vision.map(|vision| vision.cache_shape(split)), states, routings, quantized };
     let passes = |checked: Result<()>, instead: &str, flag: &str| -> Result<bool> {
         let Err(error) = checked else { return Ok(true) };
         // Some faults leave a context unusable.
@@ -81,7 +97,9 @@ fn on_gpu(
     if kernels {
         let checked = cuda::check_kernels(&Cuda { gpu: gpu.clone(), portable: portable.clone() }, &shapes)
             .and_then(|()| {
-                sampling::check_device(gpu, portable.dtype, config.vocab_size).context("the sampler")
+                sampled
+                    .map_or(Ok(()), |size| sampling::check_device(gpu, portable.dtype, size))
+                    .context("the sampler")
             });
         kernels = passes(checked, "the portable operations, which are slow", "--disable-custom-kernels")?;
     }

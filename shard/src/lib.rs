@@ -7,13 +7,16 @@ mod collective;
 mod config;
 mod device;
 mod elements;
+mod embedding;
 mod layout;
 mod memory;
 mod model;
 mod ops;
 mod options;
+mod runner;
 mod sampling;
 mod service;
+mod setup;
 mod sizing;
 mod split;
 mod vision;
@@ -24,11 +27,12 @@ use std::env;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use tengen_model::{ModelFolder, VisionFamily, parse_json};
+use tengen_model::{ModelFolder, Task, VisionFamily, parse_json};
 
 pub use crate::config::supported;
 use crate::config::{Config, RopeScaling};
-use crate::device::Precision;
+pub use crate::device::Precision;
+use crate::embedding::{Embedder, EncoderConfig};
 use crate::memory::Memory;
 use crate::options::KvCacheType;
 pub use crate::options::{ShardArgs, ShardOptions};
@@ -40,6 +44,9 @@ use crate::worker::Worker;
 /// Refuses a model that no machine could serve, from its config.json alone.
 pub fn check_family(config_json: &str) -> Result<()> {
     let json = parse_json(config_json).context("config.json is not valid JSON")?;
+    if EncoderConfig::parse(&json)?.is_some() {
+        return Ok(());
+    }
     Config::parse(&json, None)?;
     expected_tower(&json).map(drop)
 }
@@ -47,22 +54,34 @@ pub fn check_family(config_json: &str) -> Result<()> {
 /// Refuses a model that these flags cannot serve on this machine, from its config.json alone.
 pub fn check(config_json: &str, world_size: usize, options: &ShardOptions) -> Result<()> {
     let json = parse_json(config_json).context("config.json is not valid JSON")?;
-    accept(&json, world_size, options, options.device.check(world_size)?).map(drop)
+    let on_gpu = options.device.check(world_size)?;
+    match EncoderConfig::parse(&json)? {
+        Some(encoder) => encoder.accept(world_size, options),
+        None => accept(&json, world_size, options, on_gpu).map(drop),
+    }
 }
 
 /// Loads the model and serves it until the process is stopped. The calling thread owns the device.
 pub fn run(args: ShardArgs) -> Result<()> {
     let ShardArgs { rank, world_size, options, .. } = &args;
-    let json = ModelFolder(&args.model_path).config()?;
-    let on_gpu = options.device.gpus()? > 0;
-    let config = accept(&json, *world_size, options, on_gpu)?;
-    let split = Split::new(&config, *rank, *world_size)?;
-    let threads = options.threads_of(*rank, *world_size);
+    let folder = ModelFolder(&args.model_path);
+    let (json, on_gpu) = (folder.config()?, options.device.gpus()? > 0);
+    let threads = options.threads_of(*rank, (*world_size).max(1));
     limit_candle_threads(if options.disable_custom_kernels && !on_gpu { threads } else { 1 });
 
     // Health is answered while the weights load.
+    if let Some(encoder) = EncoderConfig::parse(&json)? {
+        encoder.accept(*world_size, options)?;
+        let split = Split::within(encoder.most_shards(), *rank, *world_size)?;
+        return Server::start(&args.socket)?.serve(Embedder::of_encoder(&args, encoder, split, on_gpu)?);
+    }
+    let config = accept(&json, *world_size, options, on_gpu)?;
+    let split = Split::new(&config, *rank, *world_size)?;
     let server = Server::start(&args.socket)?;
-    server.serve(Worker::load(&args, config, split)?)
+    match folder.task()? {
+        Task::Generate => server.serve(Worker::load(&args, config, split)?),
+        _ => server.serve(Embedder::of_decoder(&args, config, split)?),
+    }
 }
 
 /// Where a tower is optional, only the other files tell whether its config matters.
@@ -75,15 +94,7 @@ fn accept(json: &Value, world_size: usize, options: &ShardOptions, on_gpu: bool)
     let config = Config::parse(json, RopeScaling::from_flags(options)?)?;
     let vision = if options.text_only { None } else { expected_tower(json)? };
     Split::new(&config, 0, world_size)?;
-    // Older AWQ and GPTQ checkpoints say what they are only by their tensors, so those flags are judged later.
-    let budget = match options.quantize.map(|flag| flag.budget(config.prequantized.is_some())) {
-        Some(Err(_)) if config.prequantized.is_none() => None,
-        budget => budget.transpose()?.flatten(),
-    };
-    ensure!(
-        budget.is_none() || !options.disable_custom_kernels,
-        "--quantize needs our own kernels, so it does not work with --disable-custom-kernels"
-    );
+    let budget = options.budget(config.prequantized.is_some())?;
     ensure!(
         !(on_gpu && config.overflows_f16 && options.device.dtype == Some(Precision::Float16)),
         "the activations of `{}` overflow float16: leave out --dtype, or pass bfloat16",

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::thread;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use tengen_kernels::Isa;
 
@@ -26,8 +26,15 @@ pub struct ShardArgs {
     /// How many shards there are
     #[arg(long, default_value_t = 1)]
     pub world_size: usize,
+    /// A LoRA adapter's name and folder; give all ranks the same ones, in the same order
+    #[arg(long = "adapter", value_name = "NAME=DIR", value_parser = named_folder)]
+    pub adapters: Vec<(String, PathBuf)>,
     #[command(flatten)]
     pub options: ShardOptions,
+}
+
+fn named_folder(text: &str) -> Result<(String, PathBuf), &'static str> {
+    text.split_once('=').map(|(name, folder)| (name.into(), folder.into())).ok_or("expected NAME=DIR")
 }
 
 /// The flags that users also give the launcher.
@@ -70,6 +77,20 @@ impl ShardOptions {
     pub(crate) fn threads_of(&self, rank: usize, world_size: usize) -> usize {
         let total = self.threads.or_else(|| thread::available_parallelism().ok()).map_or(1, usize::from);
         (total / world_size + usize::from(rank < total % world_size)).max(1)
+    }
+
+    /// What `--quantize` will do to a checkpoint, as far as its config tells.
+    pub(crate) fn budget(&self, is_quantized: bool) -> Result<Option<Budget>> {
+        // Older AWQ and GPTQ checkpoints say what they are only by their tensors, so those flags are judged later.
+        let budget = match self.quantize.map(|flag| flag.budget(is_quantized)) {
+            Some(Err(_)) if !is_quantized => None,
+            budget => budget.transpose()?.flatten(),
+        };
+        ensure!(
+            budget.is_none() || !self.disable_custom_kernels,
+            "--quantize needs our own kernels, so it does not work with --disable-custom-kernels"
+        );
+        Ok(budget)
     }
 
     /// Fails if `--instruction-set` names one that this CPU lacks.

@@ -19,7 +19,7 @@ use tokio::time::timeout;
 use tokio_stream::wrappers::{ReceiverStream, UnixListenerStream};
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::worker::{Fault, Worker};
+use crate::runner::{Fault, Runner};
 
 /// How long an RPC waits for the one before it, such as the stream of a router that just left.
 const TURN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -62,7 +62,7 @@ impl Server {
     }
 
     /// Runs RPCs on this thread, one at a time.
-    pub fn serve(mut self, mut worker: Worker) -> Result<()> {
+    pub fn serve(mut self, mut worker: impl Runner) -> Result<()> {
         self.info.send_replace(Some(worker.info()));
         while let Some((rpc, _turn)) = self.rpcs.blocking_recv() {
             // A caller that has left needs no answer.
@@ -81,7 +81,7 @@ impl Server {
     /// Reads the stream on this thread, so that a message wakes it with no task in between.
     fn steps(
         &self,
-        worker: &mut Worker,
+        worker: &mut impl Runner,
         mut requests: Streaming<StepRequest>,
         replies: &mpsc::Sender<Result<StepResponse, Status>>,
     ) -> Result<(), Fault> {

@@ -27,12 +27,15 @@ impl Split {
     pub fn new(config: &Config, rank: usize, world_size: usize) -> Result<Self> {
         let parts =
             config.layers.iter().flat_map(|layer| layer.feed_forward.widths().chain([layer.mixer.parts()]));
-        let most = parts.fold(config.vocab_size, usize::min);
+        Self::within((config.heads, parts.fold(config.vocab_size, usize::min)), rank, world_size)
+    }
+
+    /// For a model with so many attention `heads`, which has parts enough for `most` ranks.
+    pub fn within((heads, most): (usize, usize), rank: usize, world_size: usize) -> Result<Self> {
         ensure!(
             (1..=most).contains(&world_size),
-            "this model, with {} attention heads, cannot be split over {world_size} shards; \
-             the counts that work are 1 to {most}",
-            config.heads
+            "this model, with {heads} attention heads, cannot be split over {world_size} shards; \
+             the counts that work are 1 to {most}"
         );
         ensure!(rank < world_size, "--rank must be below --world-size ({world_size}), not {rank}");
         Ok(Self { rank, world_size })

@@ -16,7 +16,7 @@ fn with_field(model: &str, field: &str, value: Value) -> TempDir {
 }
 
 fn error_of(folder: &Path, flags: &[&str]) -> f64 {
-    let case = recorded(&folder.join("reference.jsonl")).pop().unwrap();
+    let case = recorded(folder.join("reference.jsonl")).pop().unwrap();
     mean(&prompt_errors(&Launch::model(folder).args(flags).start(), &case))
 }
 

@@ -97,7 +97,7 @@ fn check_streams(server: &Server, model: &str) {
 
 /// A misplaced weight moves these logprobs by 1 or more on average.
 fn check_quantized(model: &str) {
-    let case = recorded(&fixture(model).join("reference.jsonl")).pop().unwrap();
+    let case = recorded(fixture(model).join("reference.jsonl")).pop().unwrap();
     for (kind, shards, bound) in [("q8", "2", 0.1), ("q4", "1", 0.7)] {
         let error = mean(&prompt_errors(&start(model, &["--quantize", kind, "--num-shard", shards]), &case));
         println!("{model} {kind}: logprobs differ by {error:.3} on average");

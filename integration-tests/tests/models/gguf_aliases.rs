@@ -72,7 +72,7 @@ fn other_names_give_the_same_answers() {
         let scratch = TempDir::new().unwrap();
         let edit = |header: &mut Vec<u8>| changes.iter().for_each(|(old, new)| rename(header, old, new));
         let server = Launch::model(rewritten(name, &scratch, edit)).start();
-        let case = recorded(&fixture(&format!("gguf/{name}.jsonl"))).pop().unwrap();
+        let case = recorded(fixture(&format!("gguf/{name}.jsonl"))).pop().unwrap();
         let largest = prompt_errors(&server, &case).into_iter().fold(0.0, f64::max);
         assert!(largest <= TEXT_TOLERANCE, "{name}: a logprob is off by {largest}");
         assert!(!server.log().contains("not implemented"), "{}", server.log());

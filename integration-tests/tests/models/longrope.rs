@@ -29,7 +29,7 @@ fn short_and_long_sequences_share_no_cached_blocks() {
     let [_, crossing, long] = cases();
 
     // This leaves the start of the long prompt in the cache, rotated by the short factors.
-    let start = recorded(&fixture(REFERENCE))[2]["prompt_ids"].as_array().unwrap()[..56].to_vec();
+    let start = recorded(fixture(REFERENCE))[2]["prompt_ids"].as_array().unwrap()[..56].to_vec();
     server.post("/v1/completions", &json!({"prompt": start, "max_tokens": 1})).ok();
     long.check(&server, TEXT_TOLERANCE);
 

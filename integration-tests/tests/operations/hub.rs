@@ -5,10 +5,10 @@ use std::{fs, path::PathBuf};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
-use tengen_integration_tests::{Launch, PATIENCE, fixture, process, wait_for};
+use tengen_integration_tests::{Launch, PATIENCE, fixture, process, reference, wait_for, with};
 
 use crate::{
-    assert_one_error, assert_serves,
+    CHAT, assert_one_error, assert_serves,
     mock_hub::{Fault, GATED_MODEL, MODEL, MockHub, TOKEN, hex},
 };
 
@@ -342,4 +342,41 @@ fn the_only_gguf_model_comes_with_its_tower_whatever_lies_beside_it() {
 fn a_tag_on_a_model_with_no_gguf_is_refused() {
     let setup = Setup::new(&[]);
     assert_one_error(&setup.launch().env("MODEL_ID", format!("{MODEL}:Q4_K_M")).fails(), &["no GGUF files"]);
+}
+
+#[test]
+fn an_adapter_is_fetched_by_its_revision_or_as_the_model() {
+    let setup =
+        Setup { hub: MockHub::serving(&fixture("adapters/llama-head")), home: TempDir::new().unwrap() };
+    let config = String::from_utf8(setup.hub.state().files["adapter_config.json"].clone()).unwrap();
+    let config = config.replace("tiny-llama", fixture("tiny-llama").to_str().unwrap());
+    setup.hub.state().files.insert("adapter_config.json".into(), config.into());
+    let case = reference::load(fixture("adapters/llama-head/reference.jsonl")).remove(0);
+    let check = |launch: Launch| {
+        let answer = launch.start().post(CHAT, &with(case.request(), json!({"model": MODEL}))).ok();
+        case.compare(&answer, reference::TEXT_TOLERANCE);
+    };
+    let beside =
+        || setup.launch().env("MODEL_ID", fixture("tiny-llama")).env("LORA_ADAPTERS", format!("{MODEL}@v2"));
+    check(beside());
+    assert!(setup.hub.state().seen[0].path.contains("/v2/adapter_config.json"));
+    check(beside().env("HF_HUB_OFFLINE", "1"));
+    check(setup.launch());
+    check(setup.launch().env("HF_HUB_OFFLINE", "1"));
+    beside().env("LORA_ADAPTERS", "acme/typo").refused(&["adapter acme/typo"]);
+}
+
+#[test]
+fn an_embedding_model_comes_with_its_modules_even_over_a_partial_copy() {
+    let setup = Setup { hub: MockHub::serving(&fixture("retrieval/bert")), home: TempDir::new().unwrap() };
+    let beside = |launch: Launch| launch.env("MODEL_ID", fixture("tiny-llama")).env("EMBEDDING_MODEL", MODEL);
+    let size = |launch: Launch| {
+        launch.start().post("/embed", &json!({"inputs": "a"})).ok()[0].as_array().unwrap().len()
+    };
+    succeeds(beside(setup.download()));
+    assert_eq!(size(beside(setup.launch()).env("HF_HUB_OFFLINE", "1")), 20);
+    // transformers alone would have cached neither.
+    fs::remove_file(setup.snapshot().join("modules.json")).unwrap();
+    fs::remove_dir_all(setup.snapshot().join("2_Dense")).unwrap();
+    assert_eq!(size(setup.launch()), 20);
 }

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    fs,
     io::{self, BufRead, BufReader, Write},
     net::{TcpListener, TcpStream},
     path::Path,
@@ -13,6 +12,7 @@ use std::{
 use serde_json::json;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
+use tengen_integration_tests::files_of;
 
 pub const MODEL: &str = "acme/tiny";
 pub const GATED_MODEL: &str = "acme/gated";
@@ -56,9 +56,7 @@ pub struct MockHub {
 
 impl MockHub {
     pub fn serving(folder: &Path) -> Self {
-        let read =
-            |file: fs::DirEntry| (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap());
-        let files = fs::read_dir(folder).unwrap().map(Result::unwrap).map(read).collect();
+        let files = files_of(folder).into_iter().collect();
         let state = State { commit: "a".repeat(40), files, ..State::default() };
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [url, storage_url] =

@@ -14,6 +14,7 @@ pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(crate) const TEMPLATE: &str = "chat_template.jinja";
 pub(crate) const TEMPLATE_JSON: &str = "chat_template.json";
 pub(crate) const TOOL_USE_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+pub(crate) const MODULES: &str = "modules.json";
 pub(crate) const PROCESSOR: &str = "processor_config.json";
 pub(crate) const PREPROCESSOR: &str = "preprocessor_config.json";
 

@@ -126,6 +126,12 @@ impl ModelFolder<'_> {
         let invalid = |error| FileError(format!("{} is not valid JSON: {error}", self.join(name).display()));
         parse_json(&self.text(name)?).map_err(invalid)
     }
+
+    /// Reads a JSON file as `T`, naming the field at fault.
+    pub(crate) fn typed<T: DeserializeOwned>(self, name: &str) -> Result<T, FileError> {
+        serde_path_to_error::deserialize(self.json(name)?)
+            .map_err(|error| FileError::new(self.join(name), error))
+    }
 }
 
 /// Parses the text of a model's file, which may start with a byte order mark.

@@ -1,5 +1,7 @@
 //! Says which files are worth fetching, and which a folder lacks.
 
+use std::path::Path;
+
 use anyhow::{bail, ensure};
 
 use crate::Gguf;
@@ -12,9 +14,24 @@ const PROCESSORS: [&str; 2] = [PREPROCESSOR, PROCESSOR];
 
 /// All that may be read, besides the config and the weights.
 pub fn small_files() -> Vec<&'static str> {
-    let others =
-        [WEIGHTS_INDEX, GENERATION_CONFIG, QUANTIZE_CONFIG, SPECIAL_TOKENS, TOOL_USE_TEMPLATE, "template"];
+    let others = [
+        WEIGHTS_INDEX,
+        GENERATION_CONFIG,
+        QUANTIZE_CONFIG,
+        SPECIAL_TOKENS,
+        TOOL_USE_TEMPLATE,
+        "template",
+        MODULES,
+    ];
     [&[TOKENIZER, TOKENIZER_CONFIG][..], &others, &TEMPLATES, &PROCESSORS].concat()
+}
+
+pub fn is_tokenizer_file(name: &str) -> bool {
+    [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS].contains(&name)
+}
+
+pub fn is_template_file(name: &str) -> bool {
+    TEMPLATES.contains(&name) || Path::new(TOOL_USE_TEMPLATE).starts_with(name)
 }
 
 /// Refuses a model from the text of its `config.json`.
@@ -28,10 +45,12 @@ impl ModelFolder<'_> {
             check(&gguf.describe(CONFIG)?.unwrap_or_default())?;
             return gguf.check_tokenizer();
         }
+        if self.is_adapter() {
+            self.adapter_config()?;
+            return if weights { self.adapter_weights().map(drop) } else { Ok(()) };
+        }
         if self.has_config() {
             check(&self.config_text()?)?;
-        } else if self.has("adapter_config.json") {
-            bail!("it is an adapter: merge it into its base model, and serve that");
         } else if weights {
             bail!("it has no {CONFIG}, so it is not in transformers' format ({supported})");
         }
@@ -52,5 +71,12 @@ impl ModelFolder<'_> {
         settled(&[TOKENIZER_CONFIG])
             && (settled(&TEMPLATES) || has_key(TOKENIZER_CONFIG, "chat_template"))
             && (settled(&PROCESSORS) || !has_key(CONFIG, "vision_config"))
+            && (settled(&[MODULES]) || !self.is_encoder())
+            && self.sentence_files().iter().all(|file| settled(&[file]))
+    }
+
+    /// Whether it is known if the model has sentence-transformers' files, which alone make a decoder embed.
+    pub fn knows_task(self, lacks: impl Fn(&str) -> bool) -> bool {
+        self.has(MODULES) || lacks(MODULES)
     }
 }

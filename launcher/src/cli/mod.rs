@@ -17,8 +17,10 @@ use tengen_shard::{ShardArgs, ShardOptions};
 
 pub use self::environment::tidy_environment;
 pub use self::forward::{forward, forward_except};
+use crate::adapters::AdapterOptions;
 use crate::draft::DraftOptions;
 use crate::model::ModelOptions;
+use crate::retrievers::RetrieverOptions;
 
 const HELP_WIDTH: usize = 160;
 const VARIABLES: &str = "\
@@ -40,6 +42,10 @@ pub struct LaunchArgs {
 
     #[command(flatten)]
     pub draft: DraftOptions,
+    #[command(flatten)]
+    pub adapters: AdapterOptions,
+    #[command(flatten)]
+    pub retrievers: RetrieverOptions,
 
     #[command(flatten)]
     pub shard: ShardOptions,
@@ -85,6 +91,10 @@ pub enum Subcommand {
         model: ModelOptions,
         #[command(flatten)]
         draft: DraftOptions,
+        #[command(flatten)]
+        adapters: AdapterOptions,
+        #[command(flatten)]
+        retrievers: RetrieverOptions,
         #[command(flatten)]
         log: LogOptions,
     },
@@ -155,7 +165,7 @@ fn launcher() -> Command {
     LaunchArgs::augment_args(subcommands())
         .args(tgi::flags())
         .args_conflicts_with_subcommands(true)
-        .about("Serves a language or vision model to OpenAI, Anthropic, TGI and Ollama clients")
+        .about("Serves language, vision and embedding models to OpenAI, Anthropic, TGI and Ollama clients")
         .long_about(None)
         .version(env!("CARGO_PKG_VERSION"))
         .after_help(VARIABLES)

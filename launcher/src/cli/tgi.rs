@@ -19,7 +19,7 @@ const NO_TUNNELS: Verdict = Refused("tengen opens no tunnels; run ngrok beside i
 /// The flags that take no value.
 const SWITCHES: [&str; 3] = ["trust-remote-code", "enable-prefill-logprobs", "ngrok"];
 
-const FLAGS: [(&str, &str, Verdict); 14] = [
+const FLAGS: [(&str, &str, Verdict); 13] = [
     ("trust-remote-code", "TRUST_REMOTE_CODE", Ignored("no code from a model's repository is ever run")),
     (
         "enable-prefill-logprobs",
@@ -34,7 +34,6 @@ const FLAGS: [(&str, &str, Verdict); 14] = [
     ("master-addr", "MASTER_ADDR", NO_RENDEZVOUS),
     ("master-port", "MASTER_PORT", NO_RENDEZVOUS),
     ("usage-stats", "USAGE_STATS", Ignored("no usage statistics are ever sent")),
-    ("lora-adapters", "LORA_ADAPTERS", Refused("merge the adapter into its base model, and serve that")),
     ("ngrok", "NGROK", NO_TUNNELS),
     ("ngrok-authtoken", "NGROK_AUTHTOKEN", NO_TUNNELS),
     ("ngrok-edge", "NGROK_EDGE", NO_TUNNELS),

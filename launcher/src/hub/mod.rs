@@ -1,26 +1,25 @@
 //! Decides what to take from the Hugging Face Hub, and when the cache will do.
 
+mod adapter;
 mod blob;
 mod cache;
+mod download;
 mod gguf;
 mod locations;
 mod progress;
 mod remote;
 
 use std::path::Path;
-use std::sync::Mutex;
 use std::time::Instant;
-use std::{env, thread};
 
 use anyhow::{Context, anyhow, ensure};
 use tengen_model::{CONFIG, ConfigCheck, ModelFolder, WEIGHTS, small_files, stays_inside};
 
+pub use self::adapter::fetch as fetch_adapter;
 use self::cache::{Repository, Snapshot};
-use self::progress::Progress;
+use self::download::{Download, in_parallel};
 pub use self::remote::TOKEN_VARIABLES;
-use self::remote::{Patience, Remote, RemoteFile};
-
-const PARALLEL_REQUESTS: usize = 6;
+use self::remote::{Patience, Remote, is_offline};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Wanted {
@@ -77,9 +76,12 @@ pub fn fetch(request: &Request<'_>, cache: Option<&Path>) -> anyhow::Result<Snap
     };
     let cached = checked(cached)?;
     let lacks = |file: &str| repository.is_known_absent(&cached.commit, file);
+    let (folder, may_embed) = (ModelFolder(&cached.folder), id.to_ascii_lowercase().contains("embed"));
     let updated = match wanted {
         Wanted::Latest => download(request, &repository, Patience::Full),
-        _ if ModelFolder(&cached.folder).is_complete(lacks) => return Ok(cached),
+        _ if folder.is_adapter() || folder.is_complete(lacks) && (folder.knows_task(lacks) || !may_embed) => {
+            return Ok(cached);
+        }
         _ => download(&Request { revision: &cached.commit, ..*request }, &repository, Patience::Brief),
     };
     updated.or_else(|error| {
@@ -88,46 +90,31 @@ pub fn fetch(request: &Request<'_>, cache: Option<&Path>) -> anyhow::Result<Snap
     })
 }
 
-fn is_offline() -> bool {
-    let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str());
-    ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].iter().any(|name| env::var(name).is_ok_and(is_on))
-}
-
-/// The config comes first, since it may rule the model out. The revision is recorded last, so that
-/// an interrupted update leaves the older copy in use.
+/// The config comes first, since it may rule the model out.
 fn download(request: &Request<'_>, repository: &Repository, patience: Patience) -> anyhow::Result<Snapshot> {
     let started = Instant::now();
     let remote = Remote::new(request.id, patience)?;
-    // A repository that lacks transformers' files may hold GGUF instead.
-    let or_gguf = |error| match gguf::list(request, &remote) {
+    // A repository that lacks transformers' files may hold GGUF or an adapter instead.
+    let or_other = |error| match gguf::list(request, &remote) {
         Ok(Some(listing)) => gguf::download(request, repository, &remote, &listing),
-        _ => Err(error),
+        _ => adapter::download(&remote, repository, request.revision)?.ok_or(error),
     };
     let Some(config) = remote.file(request.revision, CONFIG)? else {
         let revision = request.revision;
-        return or_gguf(anyhow!(
+        return or_other(anyhow!(
             "the Hub has no such model, or it has no {CONFIG} at revision {revision}; check the spelling"
         ));
     };
-    let snapshot = repository.snapshot(&config.commit);
-    let progress = Progress::default();
-    let store = |file: &RemoteFile| {
-        blob::store(&remote, repository, file, &progress)
-            .with_context(|| format!("downloading {}", file.name))
-    };
-    let take = |name: &str| match remote.file(&snapshot.commit, name)? {
-        Some(file) => store(&file),
-        None => repository.mark_absent(&snapshot.commit, name),
-    };
-
-    store(&config)?;
+    let download = Download::begin(&remote, repository, &config)?;
+    let (snapshot, take) = (&download.snapshot, |name: &str| download.take(name));
     let folder = ModelFolder(&snapshot.folder);
     if let Err(error) = (request.check)(&folder.config_text()?) {
-        return or_gguf(error);
+        return or_other(error);
     }
     in_parallel(&small_files(), |name| take(name))?;
+    in_parallel(&folder.sentence_files(), |name| take(name))?;
     if let Err(error) = Wanted::NoWeights.require(&snapshot.folder, &|_| Ok(())) {
-        return or_gguf(error);
+        return or_other(error);
     }
 
     if request.wanted != Wanted::NoWeights {
@@ -141,27 +128,8 @@ fn download(request: &Request<'_>, repository: &Repository, patience: Patience) 
             take(WEIGHTS)?;
         }
         if let Err(error) = request.wanted.require(&snapshot.folder, &|_| Ok(())) {
-            return or_gguf(error);
+            return or_other(error);
         }
     }
-    repository.record(request.revision, &snapshot.commit)?;
-    progress.finish(started.elapsed());
-    Ok(snapshot)
-}
-
-/// Stops handing out items at the first error.
-fn in_parallel<T: Sync>(items: &[T], work: impl Fn(&T) -> anyhow::Result<()> + Sync) -> anyhow::Result<()> {
-    let queue = Mutex::new(items.iter());
-    let next = || queue.lock().ok()?.next();
-    let worker = || {
-        let outcome = std::iter::from_fn(next).try_for_each(&work);
-        while next().is_some() {}
-        outcome
-    };
-    thread::scope(|scope| {
-        let workers: Vec<_> = (0..PARALLEL_REQUESTS).map(|_| scope.spawn(worker)).collect();
-        workers
-            .into_iter()
-            .try_for_each(|worker| worker.join().map_err(|_| anyhow!("a download panicked"))?)
-    })
+    download.finish(request.revision, started)
 }

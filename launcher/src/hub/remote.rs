@@ -258,3 +258,8 @@ fn token() -> Option<String> {
         Some(fs::read_to_string(file).ok()?.trim().to_owned()).filter(|token| !token.is_empty())
     })
 }
+
+pub fn is_offline() -> bool {
+    let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str());
+    ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].iter().any(|name| env::var(name).is_ok_and(is_on))
+}

@@ -77,14 +77,20 @@ impl Scratch {
         Ok(folder.join(&files.first().context("the model has no files")?.1))
     }
 
-    /// A folder of links: to the weights in `weights`, and to all else in `model`.
-    pub fn overlay(&self, model: &Path, weights: &Path) -> io::Result<PathBuf> {
-        let overlay = self.path.join("model");
+    /// A folder of links: to the files in `other` whose names it `takes`, and to all else in `model`.
+    pub fn overlay(
+        &self,
+        name: &str,
+        model: &Path,
+        other: &Path,
+        takes: impl Fn(&str) -> bool,
+    ) -> io::Result<PathBuf> {
+        let overlay = self.path.join(name);
         fs::create_dir(&overlay)?;
-        for (folder, wants_weights) in [(model, false), (weights, true)] {
+        for (folder, is_other) in [(model, false), (other, true)] {
             for entry in fs::read_dir(path::absolute(folder)?)? {
                 let entry = entry?;
-                if tengen_model::is_weights_file(&entry.file_name().to_string_lossy()) == wants_weights {
+                if takes(&entry.file_name().to_string_lossy()) == is_other {
                     symlink(entry.path(), overlay.join(entry.file_name()))?;
                 }
             }

@@ -30,7 +30,8 @@ const KILL_TIME: Duration = Duration::from_secs(30);
 pub enum Role {
     Router,
     Shard(usize),
-    DraftModel,
+    /// The one shard of a model beside the served one, with what to call it.
+    Beside(&'static str),
 }
 
 struct Child {
@@ -188,7 +189,7 @@ impl Exit {
         let name = match self.role {
             Role::Router => "the router".into(),
             Role::Shard(rank) => format!("shard rank {rank}"),
-            Role::DraftModel => "the draft model".into(),
+            Role::Beside(name) => name.into(),
         };
         match (&self.last_words, self.status.signal()) {
             (Some(words), _) if self.role == Role::Router => words.clone(),

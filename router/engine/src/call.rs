@@ -19,6 +19,7 @@ pub struct Call {
     pub(crate) owner: Owner,
     pub(crate) salt: [u8; 32],
     pub(crate) preamble: usize,
+    pub(crate) adapter: u32,
     pub(crate) started: Arc<SetOnce<()>>,
     /// How many it has asked for.
     pub(crate) generations: Arc<AtomicUsize>,
@@ -42,6 +43,11 @@ impl Call {
     /// Says that other prompts are likely to begin with the first `tokens` of its own, as with a system prompt.
     pub fn with_preamble(self, tokens: usize) -> Self {
         Self { preamble: tokens, ..self }
+    }
+
+    /// Runs its jobs with one of the shards' adapters, counted from 1. They share nothing cached with other adapters.
+    pub fn with_adapter(self, adapter: u32) -> Self {
+        Self { adapter, ..self }
     }
 
     /// Waits until a step does work for one of its jobs.

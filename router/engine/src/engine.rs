@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures_util::future::OptionFuture;
 use tengen_proto::{BLOCK_TOKENS, InfoResponse, WarmupRequest};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, oneshot};
 
 use crate::draft_model::DraftModel;
 use crate::driver::Driver;
@@ -68,7 +68,7 @@ impl Engine {
     ) -> Result<Self, Failure> {
         let (commands, inbox) = mpsc::unbounded_channel();
         let (ready, loaded) = oneshot::channel();
-        let link = Link { commands, failure: FailureCause(watch::Sender::new(None)) };
+        let link = Link { commands, failure: FailureCause::default() };
         let failure = link.failure.clone();
         let thread = move || {
             let run = || match tokio::runtime::Builder::new_current_thread().enable_all().build() {
@@ -100,6 +100,9 @@ impl Engine {
             return Err(Rejection::Unavailable(cause));
         }
         self.loaded.bounds.check(&job).map_err(Rejection::Invalid)?;
+        if call.adapter as usize > self.info().adapters.len() {
+            return Err(Rejection::Invalid(format!("the shards have no adapter {}", call.adapter)));
+        }
         let Job { prompt, mut images, choices, max_tokens, eos_ids, score_prompt } = job;
         let in_call = call.generations.fetch_add(choices.len(), Ordering::Relaxed) + choices.len();
         let most = MAX_OPEN_GENERATIONS * if in_call <= SMALL_CALL_GENERATIONS { 2 } else { 1 };
@@ -107,7 +110,12 @@ impl Engine {
             return Err(Rejection::Overloaded);
         }
         let max_tokens = max_tokens.min(self.limits().max_total_tokens - prompt.len());
-        let Call { owner, salt, preamble, .. } = *call;
+        let Call { owner, salt, preamble, adapter, .. } = *call;
+        let salt = if adapter > 0 {
+            blake3::derive_key("tengen adapter", &[&salt[..], &adapter.to_le_bytes()].concat())
+        } else {
+            salt
+        };
         images.iter_mut().for_each(|image| image.hash = blake3::keyed_hash(&salt, &image.hash).into());
         let request = Request {
             prompt: prompt.into(),
@@ -118,6 +126,7 @@ impl Engine {
             owner,
             salt,
             preamble,
+            adapter,
         };
         let first = self.loaded.next_id.fetch_add(choices.len() as u64, Ordering::Relaxed);
         let started = Started { job: Arc::default(), call: Arc::clone(&call.started) };
@@ -145,6 +154,10 @@ impl Engine {
     /// Waits until the engine fails, and gives the first cause.
     pub async fn failed(&self) -> String {
         self.link.failure.wait().await
+    }
+
+    pub fn failure_cause(&self) -> FailureCause {
+        self.link.failure.clone()
     }
 
     /// Fails the engine at once, which ends every open generation with `reason`.
@@ -210,6 +223,9 @@ async fn start(
         ..WarmupRequest::default()
     };
     let (shards, info, room) = Shards::connect(sockets, warmup, options).await?;
+    if info.embedding.is_some() {
+        return Err("the shards hold an embedding model, which generates no text".into());
+    }
     let blocks = room.blocks as usize;
 
     let cheap_tokens = Some(info.cheap_step_tokens).filter(|tokens| (1..MAX_CHEAP_TOKENS).contains(tokens));

@@ -41,8 +41,9 @@ impl Link {
     }
 }
 
-#[derive(Clone)]
-pub struct FailureCause(pub watch::Sender<Option<String>>);
+/// Why an engine or an embedder has stopped. Only the first cause is kept, and setting one stops it.
+#[derive(Clone, Default)]
+pub struct FailureCause(watch::Sender<Option<String>>);
 
 impl FailureCause {
     pub fn set(&self, cause: String) {

@@ -1,4 +1,4 @@
-//! The one model served, described as Ollama describes its library.
+//! The models and adapters served, described as Ollama describes its library.
 
 use std::sync::Arc;
 
@@ -8,11 +8,13 @@ use axum::extract::State;
 use axum::response::Response;
 use serde::Serialize;
 use serde_json::{Map, Value};
+use tengen_model::Task;
 use utoipa::ToSchema;
 
 use super::dialect::DIALECT;
+use crate::catalog::{Catalog, Facts, Listing};
 use crate::error::Result;
-use crate::pipeline::{Pipeline, at_most};
+use crate::pipeline::at_most;
 use crate::{json, respond};
 
 /// Clients turn features on by Ollama's version, so they are given a recent one.
@@ -44,7 +46,7 @@ struct Entry {
 
 #[derive(Serialize, ToSchema)]
 struct ModelDetails {
-    parent_model: &'static str,
+    parent_model: String,
     format: &'static str,
     family: String,
     families: Vec<String>,
@@ -71,12 +73,12 @@ pub struct Version {
     tengen: &'static str,
 }
 
-fn details(pipeline: &Pipeline) -> ModelDetails {
-    let shard = pipeline.engine.info();
+fn details(Listing { parent, facts, .. }: &Listing) -> ModelDetails {
+    let shard = &facts.shard;
     let parameters = shard.parameters as f64;
     ModelDetails {
-        parent_model: "",
-        format: if pipeline.model.is_gguf { "gguf" } else { "safetensors" },
+        parent_model: parent.clone().unwrap_or_default(),
+        format: if facts.model.is_gguf { "gguf" } else { "safetensors" },
         family: shard.model_type.clone(),
         families: vec![shard.model_type.clone()],
         parameter_size: match parameters {
@@ -85,54 +87,64 @@ fn details(pipeline: &Pipeline) -> ModelDetails {
             _ => format!("{:.0}K", parameters / 1e3),
         },
         quantization_level: shard.dtype.replace("float", "f").to_uppercase(),
-        context_length: pipeline.max_total_tokens,
+        context_length: facts.max_total_tokens,
     }
 }
 
-/// Tools are always among them: a template that knows none gets them in its system text.
-fn capabilities(pipeline: &Pipeline) -> Vec<&'static str> {
-    let template = pipeline.renderer().capabilities();
-    let optional =
-        [("vision", pipeline.has_vision()), ("thinking", template.thinking), ("insert", template.insert)];
-    let held = optional.into_iter().filter_map(|(name, held)| held.then_some(name));
-    ["completion", "tools"].into_iter().chain(held).collect()
-}
-
-/// List the one model served, under each of its names
-#[utoipa::path(get, path = "/api/tags", tag = "Ollama", responses((status = 200, description = "The list", body = Library)))]
-pub async fn tags(State(pipeline): State<Arc<Pipeline>>) -> Json<Library> {
-    let model = &pipeline.model;
-    let entry = |name: &String| Entry {
-        name: name.clone(),
-        model: name.clone(),
-        modified_at: model.modified.to_string(),
-        expires_at: NEVER,
-        size: model.size,
-        size_vram: if pipeline.engine.info().weights_on_gpu { model.size } else { 0 },
-        digest: model.digest.clone(),
-        context_length: pipeline.max_total_tokens,
-        details: details(&pipeline),
-        capabilities: capabilities(&pipeline),
+/// A model that generates always has tools: a template that knows none gets them in its system text.
+fn capabilities(facts: &Facts) -> Vec<&'static str> {
+    let own = match facts.task {
+        Task::Generate => &["completion", "tools"][..],
+        Task::Embed => &["embedding"],
+        Task::Rerank => &["rerank"],
     };
-    Json(Library { models: pipeline.options.names.all().iter().map(entry).collect() })
+    let optional = [("vision", facts.sees), ("thinking", facts.thinks), ("insert", facts.inserts)];
+    own.iter().copied().chain(optional.into_iter().filter_map(|(name, held)| held.then_some(name))).collect()
 }
 
-/// List the loaded model, which is the same
+/// List the models and adapters, under each of their names
+#[utoipa::path(get, path = "/api/tags", tag = "Ollama", responses((status = 200, description = "The list", body = Library)))]
+pub async fn tags(State(catalog): State<Arc<Catalog>>) -> Json<Library> {
+    let entry = |listing: &Listing| {
+        let (name, facts @ Facts { model, .. }) = (&listing.name, &*listing.facts);
+        // Clients take equal digests for one model under two names.
+        let digest =
+            listing.parent.as_ref().map(|_| blake3::hash(format!("{} {name}", model.digest).as_bytes()));
+        Entry {
+            name: name.clone(),
+            model: name.clone(),
+            modified_at: model.modified.to_string(),
+            expires_at: NEVER,
+            size: model.size,
+            size_vram: if facts.shard.weights_on_gpu { model.size } else { 0 },
+            digest: digest.map_or_else(|| model.digest.clone(), |digest| digest.to_string()),
+            context_length: facts.max_total_tokens,
+            details: details(listing),
+            capabilities: capabilities(facts),
+        }
+    };
+    Json(Library { models: catalog.listings.iter().map(entry).collect() })
+}
+
+/// List the loaded models, which are the same
 #[utoipa::path(get, path = "/api/ps", tag = "Ollama", responses((status = 200, description = "The list", body = Library)))]
-pub async fn loaded(pipeline: State<Arc<Pipeline>>) -> Json<Library> {
-    tags(pipeline).await
+pub async fn loaded(catalog: State<Arc<Catalog>>) -> Json<Library> {
+    tags(catalog).await
 }
 
-/// Describe the model
+/// Describe a model
 #[utoipa::path(
     post, path = "/api/show", tag = "Ollama", request_body(content = Object, example = json!({"model": "any"})),
     responses((status = 200, description = "The model served", body = Description)),
 )]
-pub async fn show(State(pipeline): State<Arc<Pipeline>>, body: Bytes) -> Response {
-    let names = &pipeline.options.names;
-    match names.is_strict().then(|| names.echo(asked_name(body)?.as_deref())) {
-        Some(Err(error)) => DIALECT.refuse(&error),
-        _ => respond::json(describe(&pipeline)),
+pub async fn show(State(catalog): State<Arc<Catalog>>, body: Bytes) -> Response {
+    let names = &catalog.options.names;
+    let asked = asked_name(body).and_then(|name| names.echo(name.as_deref()));
+    // Unless names are strict, any body gets a model.
+    let asked = asked.or_else(|error| if names.is_strict() { Err(error) } else { Ok(String::new()) });
+    match asked.and_then(|name| catalog.find(&name)) {
+        Ok(listing) => respond::json(describe(listing)),
+        Err(error) => DIALECT.refuse(&error),
     }
 }
 
@@ -149,26 +161,27 @@ fn asked_name(body: Bytes) -> Result<Option<String>> {
     json::read(&body[field]).map_err(|error| error.at(field))
 }
 
-fn describe(pipeline: &Pipeline) -> Description {
-    let (model, shard) = (&pipeline.model, pipeline.engine.info());
+fn describe(listing: &Listing) -> Description {
+    let facts @ Facts { model, shard, .. } = &*listing.facts;
     let mut model_info = Map::new();
     model_info.insert("general.architecture".into(), shard.model_type.as_str().into());
     model_info.insert("general.basename".into(), model.id.rsplit('/').find(|name| !name.is_empty()).into());
     model_info.insert("general.parameter_count".into(), shard.parameters.into());
+    let vector = shard.embedding.filter(|_| facts.task == Task::Embed);
     let sizes = [
-        ("context_length", Some(pipeline.max_total_tokens as u64)),
-        ("embedding_length", model.hidden_size),
+        ("context_length", Some(facts.max_total_tokens as u64)),
+        ("embedding_length", vector.map(|vector| vector.dimensions.into()).or(model.hidden_size)),
         ("block_count", model.layers),
         ("vocab_size", Some(shard.vocab_size.into())),
     ];
     let key = |name| format!("{}.{name}", shard.model_type);
     model_info.extend(sizes.into_iter().filter_map(|(name, size)| Some((key(name), size?.into()))));
     Description {
-        template: pipeline.renderer().source(false).into(),
+        template: facts.template.clone(),
         modified_at: model.modified.to_string(),
-        details: details(pipeline),
+        details: details(listing),
         model_info,
-        capabilities: capabilities(pipeline),
+        capabilities: capabilities(facts),
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub mod catalog;
 pub mod dialect;
+pub mod embed;
 mod message;
 mod options;
 mod reply;

@@ -50,8 +50,10 @@ pub struct OllamaGenerateRequest {
 
 #[derive(Deserialize, ToSchema)]
 struct OllamaFields {
-    /// Any name reaches the one model served, unless the server has `--strict-model-names`. It is echoed.
+    /// An adapter's name chooses it. Any other reaches the model, unless the server has `--strict-model-names`.
     model: Option<String>,
+    /// One of the server's LoRA adapters.
+    adapter_id: Option<String>,
     /// True by default.
     stream: Option<bool>,
     /// `"json"` for any object, or a JSON Schema.
@@ -196,6 +198,8 @@ impl OllamaFields {
         let mut settings =
             self.options.unwrap_or_default().check(&pipeline.options).map_err(|error| error.at("options"))?;
         settings.streamed = stream;
+        settings.adapter =
+            pipeline.options.names.adapter(self.model.as_deref(), self.adapter_id.as_deref())?;
         settings.set_sharing(self.priority, self.cache_salt);
         let kind = if logprobs { Logprobs::Model } else { Logprobs::None };
         settings.set_logprobs(kind, "top_logprobs", self.top_logprobs, &pipeline.options)?;

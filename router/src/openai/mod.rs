@@ -5,6 +5,7 @@ pub mod chat_request;
 mod completion_reply;
 mod completion_request;
 pub mod dialect;
+pub mod embeddings;
 mod envelope;
 pub mod sampling;
 pub mod tools;
@@ -25,8 +26,9 @@ use self::completion_reply::{CompletionChoice, CompletionEncoder};
 use self::completion_request::CompletionRequest;
 use self::dialect::DIALECT;
 use self::envelope::{ChunkHeader, Envelope};
+use crate::catalog::{Catalog, Listing};
 use crate::error::Result;
-use crate::pipeline::{Input, Pipeline, Request, RequestHandle};
+use crate::pipeline::{Input, Request, RequestHandle};
 use crate::{respond, streaming};
 
 /// Answer a conversation
@@ -93,37 +95,41 @@ pub struct Model {
     owned_by: String,
     /// Tokens of prompt and output together.
     max_model_len: usize,
+    /// Of a LoRA adapter, the model that it changes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent: Option<String>,
 }
 
-/// List the one model served, under each of its names
+/// List the models and adapters, under each of their names
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses((status = 200, description = "The list", body = ModelList)))]
-pub async fn models(State(pipeline): State<Arc<Pipeline>>) -> Json<ModelList> {
-    let data = pipeline.options.names.all().iter().map(|name| describe(name, &pipeline)).collect();
+pub async fn models(State(catalog): State<Arc<Catalog>>) -> Json<ModelList> {
+    let data = catalog.listings.iter().map(describe).collect();
     Json(ModelList { object: "list", data })
 }
 
-/// Describe the model
+/// Describe a model
 #[utoipa::path(
     get, path = "/v1/models/{model}", tag = "OpenAI", params(("model" = String, Path)),
     responses((status = 200, description = "The model served", body = Model)),
 )]
 pub async fn model(
-    State(pipeline): State<Arc<Pipeline>>,
+    State(catalog): State<Arc<Catalog>>,
     name: Result<Path<String>, PathRejection>,
 ) -> Response {
     let name = name.map_or_else(|_| char::REPLACEMENT_CHARACTER.into(), |Path(name)| name);
-    match pipeline.options.names.listed(&name) {
-        Ok(name) => respond::json(describe(name, &pipeline)),
+    match catalog.find(&name) {
+        Ok(listing) => respond::json(describe(listing)),
         Err(error) => DIALECT.refuse(&error),
     }
 }
 
-fn describe(name: &str, pipeline: &Pipeline) -> Model {
+fn describe(Listing { name, parent, facts }: &Listing) -> Model {
     Model {
-        id: name.into(),
+        id: name.clone(),
         object: "model",
-        created: pipeline.model.modified.as_second(),
-        owned_by: pipeline.model.id.clone(),
-        max_model_len: pipeline.max_total_tokens,
+        created: facts.model.modified.as_second(),
+        owned_by: facts.model.id.clone(),
+        max_model_len: facts.max_total_tokens,
+        parent: parent.clone(),
     }
 }

@@ -44,8 +44,10 @@ pub fn refuse_foreign_fields(body: &Value) -> Result<()> {
 
 #[derive(Deserialize, ToSchema)]
 pub struct SamplingFields {
-    /// Any name reaches the one model served, unless the server has `--strict-model-names`. It is echoed.
+    /// An adapter's name chooses it. Any other reaches the model, unless the server has `--strict-model-names`.
     model: Option<String>,
+    /// One of the server's LoRA adapters.
+    adapter_id: Option<String>,
     /// The most tokens to generate. Without it, or with -1, the answer may run to the end of the context.
     max_completion_tokens: Option<Integer>,
     /// The older name of `max_completion_tokens`.
@@ -134,6 +136,7 @@ impl SamplingFields {
             length: tokens.map_or(Length::Open, |tokens| Length::Reserved { field, tokens }),
             min_tokens: count("min_tokens", self.min_tokens, 0, tokens.unwrap_or(usize::MAX))?.unwrap_or(0),
             ignore_eos: self.ignore_eos.unwrap_or(false),
+            adapter: limits.names.adapter(self.model.as_deref(), self.adapter_id.as_deref())?,
             stop_ids,
             keep_stop: self.include_stop_str_in_output.unwrap_or(false),
             show_special_tokens: self.skip_special_tokens == Some(false),

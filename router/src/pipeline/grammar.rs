@@ -9,7 +9,7 @@ use tengen_prompt::ChatPlan;
 
 use super::budget::Share;
 use super::workspace::excess_bytes;
-use super::{Model, Pipeline, RequestHandle, Settings};
+use super::{Intake, Model, Pipeline, RequestHandle, Settings};
 use crate::error::{Error, Kind, Result};
 
 /// No more of a body's JSON values can belong to its schemas.
@@ -66,7 +66,7 @@ impl Drop for CancelOnDrop {
 impl RequestHandle {
     /// A grammar gets a quick attempt first, so that a costly one holds up ordinary ones no longer than that.
     pub(super) async fn plan(&self, replies: Replies, salt: [u8; 32]) -> Result<Vec<ReplyPlan>> {
-        let (Pipeline { options, workers, .. }, cancel) = (self.pipeline(), CancelOnDrop::default());
+        let (Intake { options, workers, .. }, cancel) = (&*self.pipeline().intake, CancelOnDrop::default());
         let replies = Arc::new(replies);
         let work = |effort| {
             let (handle, replies) = (self.clone(), Arc::clone(&replies));

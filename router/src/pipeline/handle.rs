@@ -1,5 +1,6 @@
 //! The handle of one open HTTP request, from its arrival until its last token.
 
+use std::future::pending;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
@@ -8,11 +9,12 @@ use bytes::Bytes;
 use serde_json::Value;
 use tengen_engine::Call;
 use tengen_lanes::Lane;
+use tokio::time::timeout;
 
 use super::budget::Share;
 use super::permits::Permit;
 use super::workspace::{Room, excess_bytes};
-use super::{CacheSalt, Finish, Pipeline, Usage, report};
+use super::{CacheSalt, Finish, Pipeline, Served, Usage, report};
 use crate::error::{Error, Kind, Result};
 use crate::json;
 use crate::server::{BodyShare, Generated, RequestRecord};
@@ -28,14 +30,20 @@ const ANONYMOUS: &str = "anonymous";
 pub enum Purpose {
     Generate,
     Inspect,
+    /// For a reranker too.
+    Embed,
 }
 
 /// The permit is free again when the last clone is gone, CPU work that outlives its client included.
-#[derive(Clone)]
-pub struct RequestHandle(Arc<Shared>);
+pub struct RequestHandle<M = Pipeline>(Arc<M>, Arc<Shared>);
+
+impl<M> Clone for RequestHandle<M> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0), Arc::clone(&self.1))
+    }
+}
 
 struct Shared {
-    pipeline: Arc<Pipeline>,
     purpose: Purpose,
     record: RequestRecord,
     arrival: Instant,
@@ -60,59 +68,57 @@ struct Outcome {
     failure: Option<Kind>,
 }
 
-impl RequestHandle {
+impl<M: Served> RequestHandle<M> {
     /// Never waits: with no permit free, the answer is 429.
-    pub fn open(
-        pipeline: Arc<Pipeline>,
-        purpose: Purpose,
-        record: RequestRecord,
-        body_bytes: usize,
-    ) -> Result<Self> {
+    pub fn open(model: Arc<M>, purpose: Purpose, record: RequestRecord, body_bytes: usize) -> Result<Self> {
+        let intake = model.intake();
         if purpose == Purpose::Generate {
             report::arrived();
         }
-        let Some(permit) = pipeline.permits.try_take(record.caller().unwrap_or_else(|| ANONYMOUS.into()))
+        let Some(permit) = intake.permits.try_take(record.caller().unwrap_or_else(|| ANONYMOUS.into()))
         else {
             if purpose == Purpose::Generate {
                 report::failed(Some(Kind::Overloaded));
             }
-            let open = pipeline.options.max_concurrent_requests;
+            let open = intake.options.max_concurrent_requests;
             let reason = format_args!("Model is overloaded: {open} requests are open; try again shortly");
             return Err(Error::new(Kind::Overloaded, reason));
         };
-        Ok(Self(Arc::new(Shared {
-            purpose,
-            record,
-            arrival: Instant::now(),
-            body_bytes,
-            body_values: 0.into(),
-            call: OnceLock::new(),
-            answer_memory: pipeline.answer_budget.share(&permit.caller),
-            outcome: Mutex::default(),
-            body_memory: Mutex::default(),
-            exhaustion: Arc::default(),
-            permit,
-            pipeline,
-        })))
+        Ok(Self(
+            Arc::clone(&model),
+            Arc::new(Shared {
+                purpose,
+                record,
+                arrival: Instant::now(),
+                body_bytes,
+                body_values: 0.into(),
+                call: OnceLock::new(),
+                answer_memory: intake.answer_budget.share(&permit.caller),
+                outcome: Mutex::default(),
+                body_memory: Mutex::default(),
+                exhaustion: Arc::default(),
+                permit,
+            }),
+        ))
     }
 
-    pub fn pipeline(&self) -> &Pipeline {
-        &self.0.pipeline
+    pub fn model(&self) -> &M {
+        &self.0
     }
 
     pub(super) fn caller(&self) -> &Arc<str> {
-        &self.0.permit.caller
+        &self.1.permit.caller
     }
 
     /// All that one HTTP request queues is one call, with the first priority that it names.
-    pub(super) fn call(&self, priority: i64) -> Call {
-        self.0.call.get_or_init(|| Call::new(self.caller(), priority)).clone()
+    pub fn call(&self, priority: i64) -> Call {
+        self.1.call.get_or_init(|| Call::new(self.caller(), priority)).clone()
     }
 
     /// Requests share cached work only if this is the same for them.
     pub(super) fn salt(&self, given: Option<CacheSalt>) -> [u8; 32] {
         let salt = given.map_or([0; 32], |CacheSalt(salt)| salt);
-        match self.pipeline().options.isolate_callers {
+        match self.model().intake().options.isolate_callers {
             true => blake3::keyed_hash(&salt, self.caller().as_bytes()).into(),
             false => salt,
         }
@@ -120,15 +126,15 @@ impl RequestHandle {
 
     /// Takes memory for the reply from the budget, until the last clone is gone.
     pub fn charge(&self, bytes: usize) -> Result<()> {
-        self.0.answer_memory.grow(bytes)
+        self.1.answer_memory.grow(bytes)
     }
 
     pub fn arrival(&self) -> Instant {
-        self.0.arrival
+        self.1.arrival
     }
 
     pub fn elapsed(&self) -> Duration {
-        self.0.arrival.elapsed()
+        self.1.arrival.elapsed()
     }
 
     /// A large body waits for room to be worked on.
@@ -137,11 +143,11 @@ impl RequestHandle {
         let plain = self.read(move |_| json::count_values(&text)).await?;
         let mut values = plain;
         loop {
-            let room = self.pipeline().workspace.room_for(body.len(), values).await;
-            *lock(&self.0.body_memory) = Some(Arc::new((Arc::clone(&share), room)));
-            self.0.body_values.store(values, Ordering::Relaxed);
+            let room = self.model().intake().workspace.room_for(body.len(), values).await;
+            *lock(&self.1.body_memory) = Some(Arc::new((Arc::clone(&share), room)));
+            self.1.body_values.store(values, Ordering::Relaxed);
             let text = body.clone();
-            let parse = move |_: &Pipeline| {
+            let parse = move |_: &M| {
                 let parsed = json::parse(&text)?;
                 let all = json::count_embedded_values(&parsed, plain)?;
                 Ok((all, (excess_bytes(all - values) == 0).then_some(parsed)))
@@ -157,60 +163,84 @@ impl RequestHandle {
 
     /// For a body that holds several requests.
     pub fn body_memory(&self) -> Option<BodyMemory> {
-        lock(&self.0.body_memory).clone()
+        lock(&self.1.body_memory).clone()
     }
 
     /// Gives back the memory of the body, which has been tokenized and dropped.
-    pub(super) fn prepared(&self) {
-        lock(&self.0.body_memory).take();
+    pub fn prepared(&self) {
+        lock(&self.1.body_memory).take();
     }
 
     pub(super) fn body_values(&self) -> usize {
-        self.0.body_values.load(Ordering::Relaxed)
+        self.1.body_values.load(Ordering::Relaxed)
     }
 
     pub(super) fn exhaustion(&self) -> &Arc<OnceLock<(Kind, String)>> {
-        &self.0.exhaustion
+        &self.1.exhaustion
     }
 
     /// Does work that takes time in proportion to the body.
     pub async fn read<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Pipeline) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&M) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        if self.0.body_bytes <= INLINE_BODY_BYTES { work(self.pipeline()) } else { self.work(work).await }
+        if self.1.body_bytes <= INLINE_BODY_BYTES { work(self.model()) } else { self.work(work).await }
     }
 
     /// Does work that may take long however small the body.
     pub async fn work<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Pipeline) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&M) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let handle = self.clone();
-        self.lane().run(self.caller(), move || work(handle.pipeline())).await?
+        self.lane().run(self.caller(), move || work(handle.model())).await?
     }
 
     pub(super) fn lane(&self) -> &Lane {
-        self.pipeline().workers.for_body(self.0.body_bytes, self.body_values())
+        self.model().intake().workers.for_body(self.1.body_bytes, self.body_values())
     }
 
     pub fn responded(&self) {
-        lock(&self.0.outcome).responded = true;
+        lock(&self.1.outcome).responded = true;
     }
 
     pub fn failed(&self, kind: Kind) {
-        lock(&self.0.outcome).failure.get_or_insert(kind);
+        lock(&self.1.outcome).failure.get_or_insert(kind);
+    }
+
+    /// Records the tokens of texts that were embedded or scored.
+    pub fn embedded(&self, prompt_tokens: usize) {
+        report::used(self.caller(), &Usage { prompt_tokens, ..Usage::default() });
+        self.1.record.generated(Generated {
+            prompt_tokens,
+            finish_reason: "embedded",
+            ..Generated::default()
+        });
+    }
+
+    /// With `--queue-timeout`, gives a 429 if no step has done work for `call` by then. Otherwise it never ends.
+    pub async fn overdue(&self, call: &Call) -> Error {
+        let Some(limit) = self.model().intake().options.queue_timeout else { return pending().await };
+        if timeout(limit, call.started()).await.is_ok() {
+            return pending().await;
+        }
+        self.failed(Kind::Overloaded);
+        let seconds = limit.as_secs_f64();
+        Error::new(
+            Kind::Overloaded,
+            format!("Model is overloaded: no step came in {seconds} s (--queue-timeout)"),
+        )
     }
 
     /// Records the end of a run. `finish` is `None` if it was cancelled or failed.
     pub(super) fn ended(&self, usage: Usage, finish: Option<Finish>) {
-        let mut outcome = lock(&self.0.outcome);
+        let mut outcome = lock(&self.1.outcome);
         outcome.cut_short |= finish.is_none();
         if finish.is_some() {
             report::finished(&usage, self.elapsed());
         }
-        report::used(&self.0.permit.caller, &usage);
-        self.0.record.generated(Generated {
+        report::used(&self.1.permit.caller, &usage);
+        self.1.record.generated(Generated {
             prompt_tokens: usage.prompt_tokens,
             cached_tokens: usage.cached_tokens,
             generated_tokens: usage.generated_tokens,
@@ -226,6 +256,12 @@ impl RequestHandle {
     }
 }
 
+impl RequestHandle {
+    pub fn pipeline(&self) -> &Pipeline {
+        self.model()
+    }
+}
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -233,7 +269,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Drop for Shared {
     fn drop(&mut self) {
         match *lock(&self.outcome) {
-            _ if self.purpose == Purpose::Inspect => {}
+            _ if self.purpose != Purpose::Generate => {}
             Outcome { responded: true, cut_short: false, failure: None } => report::succeeded(),
             Outcome { failure, .. } => report::failed(failure),
         }

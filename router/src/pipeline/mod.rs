@@ -6,6 +6,7 @@ mod choice;
 mod footprint;
 mod grammar;
 mod handle;
+mod intake;
 mod min_tokens;
 mod model;
 mod permits;
@@ -33,8 +34,8 @@ use tengen_prompt::{Prompter, Renderer};
 pub use self::answer::Answer;
 use self::budget::Budget;
 pub use self::handle::{Purpose, RequestHandle};
-use self::model::Model;
-use self::permits::Permits;
+pub use self::intake::{Intake, Served};
+pub use self::model::Model;
 pub use self::preprocess::compose;
 pub use self::request::{
     AnswerFormat, CacheSalt, Chat, Input, Length, MAX_SCHEMA_BYTES, MAX_TOOLS, Raw, Request, Settings,
@@ -44,8 +45,6 @@ pub use self::run::Run;
 pub use self::thinking::{ReasoningEffort, Thinking};
 pub use self::token_list::{TokenList, TokenView};
 pub use self::update::{End, Finish, Update, Usage};
-use self::workers::Workers;
-use self::workspace::Workspace;
 
 use crate::RouterArgs;
 use crate::options::RequestOptions;
@@ -64,16 +63,25 @@ pub struct Pipeline {
     images: Option<Images>,
     /// Ids from this one up are not tokens.
     vocabulary_size: u32,
-    permits: Arc<Permits>,
-    answer_budget: Arc<Budget>,
     grammar_budget: Arc<Budget>,
-    workspace: Workspace,
-    workers: Workers,
+    intake: Arc<Intake>,
+}
+
+impl Served for Pipeline {
+    fn intake(&self) -> &Intake {
+        &self.intake
+    }
 }
 
 impl Pipeline {
     /// Loads the tokenizer and the template while the shards load their weights, then joins them.
-    pub async fn load(args: RouterArgs, trials: Option<fn() -> Command>) -> anyhow::Result<Self> {
+    /// `others` are the names of the models beside it.
+    pub async fn load(
+        args: RouterArgs,
+        trials: Option<fn() -> Command>,
+        intake: Arc<Intake>,
+        others: Vec<String>,
+    ) -> anyhow::Result<Self> {
         let files = args.clone();
         let (model, images, mut prompter, planner) =
             tokio::task::spawn_blocking(move || read_files(&files)).await??;
@@ -82,7 +90,6 @@ impl Pipeline {
             None => planner,
         };
         let mut options = args.options.requests;
-        options.names.settle(&model.id);
         let tokenizer_vocab_size = planner.vocabulary().size();
         let config = tengen_engine::Config {
             options: args.options.engine,
@@ -91,6 +98,7 @@ impl Pipeline {
         };
         let shards = args.shard_sockets.len();
         let engine = Engine::connect_with_draft(args.shard_sockets, args.draft_socket, config).await?;
+        options.names.settle(&model.id, &engine.info().adapters, others)?;
         // The shards know whether they have loaded a tower.
         let images = if engine.info().image_token_bytes > 0 {
             images.context("cannot prepare images (--text-only serves text alone)")?
@@ -113,11 +121,9 @@ impl Pipeline {
             planner,
             images,
             vocabulary_size: tokenizer_vocab_size.min(engine.info().vocab_size),
-            permits: Permits::new(options.max_concurrent_requests.get()),
-            answer_budget: Budget::for_answers(options.max_answer_memory.get() as usize),
+
             grammar_budget: Budget::for_grammars(),
-            workspace: Workspace::new(),
-            workers: Workers::new(options.validation_workers.get()),
+            intake,
             options,
             engine,
         })
@@ -155,7 +161,7 @@ fn read_prompter(RouterArgs { model_path, options, .. }: &RouterArgs) -> anyhow:
 }
 
 fn read_files(args: &RouterArgs) -> anyhow::Result<(Model, Vision, Prompter, Planner)> {
-    let mut model = Model::read(args)?;
+    let mut model = Model::read(&args.model_path, args.model_id.as_deref(), args.model_sha.as_deref())?;
     let (images, prompter) = read_prompter(args)?;
     let tokenizer = prompter.tokenizer();
     let eos_token = prompter.renderer().special_token("eos_token");

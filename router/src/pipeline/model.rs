@@ -1,11 +1,12 @@
 //! What the router knows of the model from its folder, beside the tokenizer and the template.
 
+use std::path::Path;
+
 use jiff::Timestamp;
 use serde_json::Value;
 use tengen_model::ModelFolder;
 
-use crate::RouterArgs;
-
+#[derive(Clone)]
 pub struct Model {
     pub id: String,
     pub sha: Option<String>,
@@ -25,17 +26,17 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn read(args: &RouterArgs) -> anyhow::Result<Self> {
-        let folder = ModelFolder(&args.model_path);
+    pub fn read(path: &Path, id: Option<&str>, sha: Option<&str>) -> anyhow::Result<Self> {
+        let folder = ModelFolder(path);
         let config = if folder.has_config() { folder.config()? } else { Value::Null };
         let eos_ids = folder.eos_ids(&config)?;
         let text = |key: &str| config["text_config"].get(key).or(config.get(key));
-        let id = args.model_id.clone().unwrap_or_else(|| args.model_path.display().to_string());
+        let id = id.map_or_else(|| path.display().to_string(), String::from);
         let (size, modified) = folder.size_and_time()?;
         Ok(Self {
-            digest: blake3::hash(format!("{id} {:?} {size} {config}", args.model_sha).as_bytes()).to_string(),
+            digest: blake3::hash(format!("{id} {sha:?} {size} {config}").as_bytes()).to_string(),
             id,
-            sha: args.model_sha.clone(),
+            sha: sha.map(String::from),
             size,
             is_gguf: folder.is_gguf(),
             modified: modified.and_then(|time| time.try_into().ok()).unwrap_or_else(Timestamp::now),

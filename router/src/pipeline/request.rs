@@ -132,6 +132,8 @@ pub struct Settings {
     /// Among the calls of one caller, lower goes first.
     pub priority: i64,
     pub cache_salt: Option<CacheSalt>,
+    /// From 1. With 0, the base model answers.
+    pub adapter: u32,
     pub streamed: bool,
     /// A streamed answer is also kept, and may be written again whole.
     pub kept: bool,
@@ -157,9 +159,7 @@ impl Settings {
 
     /// Each that is given replaces what was set before.
     pub fn set_sharing(&mut self, priority: Option<Integer>, cache_salt: Option<CacheSalt>) {
-        self.priority = priority.map_or(self.priority, |Integer(priority)| {
-            priority.clamp(i64::MIN.into(), i64::MAX.into()) as i64
-        });
+        self.priority = priority.map_or(self.priority, Integer::as_priority);
         self.cache_salt = cache_salt.or(self.cache_salt);
     }
 

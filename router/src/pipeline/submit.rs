@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use tengen_engine::{Call, Choice, Constraint, Image, Job, Rejection};
+use tengen_engine::{Call, Choice, Constraint, Image, Job};
 use tengen_output::{Parser, ReplyPlan, Unenforced};
 use tengen_prompt::{ChatPlan, Prompt};
 use tengen_proto::Sampling;
-use tokio::time::timeout;
 
 use super::choice::ChoiceStream;
 use super::footprint::Footprint;
@@ -15,7 +14,7 @@ use super::min_tokens::MinTokens;
 use super::preprocess::Preprocessed;
 use super::run::Queued;
 use super::{Pipeline, Request, RequestHandle, Run, Settings, at_most, report};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
 
 /// Over all prompts of a request, unless `--max-choices` is higher.
 const MAX_ANSWERS: usize = 1024;
@@ -52,7 +51,11 @@ impl RequestHandle {
         let salt = self.salt(settings.cache_salt);
         let plans = self.plan_replies(&mut fitted, &mut settings, salt).await?;
         let preamble = fitted.first().map_or(0, |prompt| prompt.preamble);
-        let call = self.call(settings.priority).with_cache_salt(salt).with_preamble(preamble);
+        let call = self
+            .call(settings.priority)
+            .with_cache_salt(salt)
+            .with_preamble(preamble)
+            .with_adapter(settings.adapter);
         let memory = GrammarMemory::reserve(&plans, settings.choices, self)?;
         let unenforced = plans.iter().take(1).flat_map(ReplyPlan::unenforced).map(describe).collect();
         let add_choices = move |pipeline: &Pipeline| {
@@ -96,14 +99,7 @@ impl RequestHandle {
         for (Fitted { job, queued, .. }, parsers) in fitted.into_iter().zip(parsers) {
             let seeds: Vec<_> = job.choices.iter().map(|choice| choice.sampling.seed).collect();
             let max_tokens = job.max_tokens;
-            let generations = self.pipeline().engine.submit_for(call, job).map_err(|rejection| {
-                let kind = match rejection {
-                    Rejection::Invalid(_) => Kind::Invalid,
-                    Rejection::Overloaded => Kind::Overloaded,
-                    Rejection::Unavailable(_) => Kind::Unavailable,
-                };
-                Error::new(kind, rejection)
-            })?;
+            let generations = self.pipeline().engine.submit_for(call, job)?;
             for ((generation, parser), seed) in generations.into_iter().zip(parsers).zip(seeds) {
                 streams.push(ChoiceStream::new(
                     self,
@@ -125,16 +121,14 @@ impl RequestHandle {
     /// With `--queue-timeout`, a stream's headers wait too, so that it can still get a 429.
     async fn await_first_step(&self, call: &Call) -> Result<()> {
         let Pipeline { options, engine, .. } = self.pipeline();
-        let Some(limit) = options.queue_timeout else { return Ok(()) };
+        if options.queue_timeout.is_none() {
+            return Ok(());
+        }
         tokio::select! {
             // The run reports the failure.
             _ = engine.failed() => Ok(()),
-            started = timeout(limit, call.started()) => started.map_err(|_| {
-                let seconds = limit.as_secs_f64();
-                self.failed(Kind::Overloaded);
-                let reason = format!("Model is overloaded: no step came in {seconds} s (--queue-timeout)");
-                Error::new(Kind::Overloaded, reason)
-            }),
+            () = call.started() => Ok(()),
+            refusal = self.overdue(call) => Err(refusal),
         }
     }
 }

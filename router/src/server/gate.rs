@@ -12,7 +12,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
 use futures_util::FutureExt;
 use serde_json::json;
-use tengen_engine::Engine;
+use tengen_engine::FailureCause;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::yield_now;
 use tokio::time::timeout;
@@ -25,7 +25,7 @@ use super::connections::OverLimit;
 use super::metrics::Metrics;
 use super::record::{OpenRequest, RequestRecord};
 use super::traces::Traces;
-use super::{Application, ServerOptions};
+use super::{Loaded, ServerOptions};
 use crate::dialect::Dialects;
 use crate::error::{Error, Kind, Result};
 
@@ -48,7 +48,7 @@ pub struct Gate {
     pub requests: TaskTracker,
     pub metrics: Metrics,
     pub traces: Option<Traces>,
-    engine: OnceLock<Engine>,
+    failure_causes: OnceLock<Vec<FailureCause>>,
     client_timeout: Duration,
     dialects: Dialects,
     access: Access,
@@ -63,7 +63,7 @@ impl Gate {
             requests: TaskTracker::new(),
             metrics: Metrics::install()?,
             traces: Traces::new(options)?,
-            engine: OnceLock::new(),
+            failure_causes: OnceLock::new(),
             client_timeout: options.client_timeout,
             dialects,
             access: Access::new(options, on_loopback)?,
@@ -80,14 +80,14 @@ impl Gate {
         }
     }
 
-    pub fn open(&self, application: &Application) {
-        self.engine.get_or_init(|| application.engine.clone());
+    pub fn open(&self, application: &Loaded) {
+        self.failure_causes.get_or_init(|| application.failure_causes.clone());
         self.phase.send_replace(Phase::Ready(application.routes.clone()));
     }
 
-    /// Asks the engine itself, so that no request learns of its failure before the probes show it.
+    /// Asks the engines themselves, so that no request learns of a failure before the probes show it.
     fn current_phase(&self) -> Phase {
-        match self.engine.get().and_then(Engine::failure) {
+        match self.failure_causes.get().into_iter().flatten().find_map(FailureCause::get) {
             Some(cause) => Phase::Failed(cause),
             None => self.phase.borrow().clone(),
         }

@@ -18,7 +18,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use axum::Router;
-use tengen_engine::Engine;
+use futures_util::future::select_all;
+use tengen_engine::{Engine, FailureCause};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
@@ -48,6 +49,34 @@ pub struct Application {
     pub max_total_tokens: usize,
 }
 
+/// Likewise, for any number of models.
+pub(crate) struct Loaded {
+    pub routes: Router,
+    /// One for each model. The server ends when any fails.
+    pub failure_causes: Vec<FailureCause>,
+    pub max_input_tokens: usize,
+    pub max_total_tokens: usize,
+    /// A path and a body to try first.
+    pub example: [&'static str; 2],
+}
+
+pub(crate) const CHAT_EXAMPLE: [&str; 2] =
+    ["/v1/chat/completions", r#"{"messages":[{"role":"user","content":"Hello!"}],"max_tokens":64}"#];
+
+impl From<Application> for Loaded {
+    fn from(Application { routes, engine, max_input_tokens, max_total_tokens }: Application) -> Self {
+        let failure_causes = vec![engine.failure_cause()];
+        Self { routes, failure_causes, max_input_tokens, max_total_tokens, example: CHAT_EXAMPLE }
+    }
+}
+
+impl Loaded {
+    /// Ends every open request with `reason`.
+    fn stop(&self, reason: &str) {
+        self.failure_causes.iter().for_each(|cause| cause.set(reason.into()));
+    }
+}
+
 /// Fails if the server could not start with these keys.
 pub fn check_keys(options: &ServerOptions) -> anyhow::Result<()> {
     options.api_key.iter().try_for_each(|keys| keys::Keys::load(keys).map(drop))
@@ -57,7 +86,7 @@ pub fn check_keys(options: &ServerOptions) -> anyhow::Result<()> {
 pub(crate) async fn serve_dialects(
     options: &ServerOptions,
     dialects: Dialects,
-    start: impl Future<Output = anyhow::Result<Application>>,
+    start: impl Future<Output = anyhow::Result<Loaded>>,
 ) -> anyhow::Result<()> {
     let started = Instant::now();
     let mut signals = Signals::new()?;
@@ -80,10 +109,12 @@ pub(crate) async fn serve_dialects(
         };
         gate.metrics.set_limits(application.max_input_tokens, application.max_total_tokens)?;
         gate.open(&application);
-        announce(options, &url, started.elapsed());
+        announce(options, &url, started.elapsed(), application.example);
+        let failures = application.failure_causes.iter().map(|cause| Box::pin(cause.wait()));
         tokio::select! {
             biased;
-            cause = application.engine.failed() => {
+            (cause, ..) = select_all(failures) => {
+                application.stop(&cause);
                 sleep(FAILURE_TIME).await;
                 Err(anyhow!(cause))
             }
@@ -104,20 +135,18 @@ pub(crate) async fn serve_dialects(
     outcome
 }
 
-fn announce(options: &ServerOptions, url: &str, took: Duration) {
+fn announce(options: &ServerOptions, url: &str, took: Duration, [path, body]: [&str; 2]) {
     let key = if options.api_key.is_some() { r#" -H "Authorization: Bearer $API_KEY""# } else { "" };
-    let body = r#"{"messages":[{"role":"user","content":"Hello!"}],"max_tokens":64}"#;
+
     tracing::info!("Ready at {url} after {:.2} s", took.as_secs_f64());
-    tracing::info!(
-        "Try: curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'"
-    );
+    tracing::info!("Try: curl {url}{path}{key} -H 'Content-Type: application/json' -d '{body}'");
 }
 
 /// Waits for a signal, then drains until the deadline or a second signal.
 async fn stop_when_told(
     options: &ServerOptions,
     gate: &Gate,
-    application: &Application,
+    application: &Loaded,
     connections: &Connections,
     signals: &mut Signals,
 ) {
@@ -139,7 +168,7 @@ async fn stop_when_told(
     }
     if !gate.requests.is_empty() {
         tracing::warn!("Ending {} open requests early", gate.requests.len());
-        application.engine.stop("the server is shutting down");
+        application.stop("the server is shutting down");
     }
 }
 

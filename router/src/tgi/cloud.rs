@@ -1,6 +1,5 @@
 //! The routes that SageMaker and Vertex AI call.
 
-use axum::http::HeaderMap;
 use axum::response::Response;
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
@@ -65,11 +64,7 @@ pub async fn vertex(handle: RequestHandle, body: Value) -> Result<Response> {
     });
     let predictions = try_join_all(predictions).await?;
     let items = predictions.iter().map(String::len).sum();
-    let write = move |out: &mut respond::Writer| {
-        let _holds_the_memory = handle;
-        out.json(VertexResponse { predictions });
-    };
-    respond::written(HeaderMap::new(), items, write).await
+    respond::document(handle, items, VertexResponse { predictions }).await
 }
 
 fn within(index: usize) -> impl Fn(Error) -> Error {

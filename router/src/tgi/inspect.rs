@@ -8,15 +8,17 @@ use axum::http::HeaderMap;
 use axum::response::Response;
 use serde::Serialize;
 use serde_json::Value;
+use tengen_model::Task;
 use tengen_output::Vocabulary;
 use tengen_prompt::Prompt;
 use utoipa::ToSchema;
 
 use super::request::GenerateRequest;
+use crate::catalog::Catalog;
 use crate::error::Result;
 use crate::lazy::Lazy;
 use crate::openai::chat_request::{self, ChatRequest};
-use crate::pipeline::{Input, Pipeline, RequestHandle, Settings};
+use crate::pipeline::{Input, RequestHandle, Settings};
 use crate::respond::{self, Writer};
 use crate::{headers, json};
 
@@ -112,12 +114,18 @@ pub struct Info {
 
 /// The model and the limits
 #[utoipa::path(get, path = "/info", tag = "TGI", responses((status = 200, description = "The facts", body = Info)))]
-pub async fn info(State(pipeline): State<Arc<Pipeline>>) -> Json<Info> {
-    let (options, shard) = (&pipeline.options, pipeline.engine.info());
+pub async fn info(State(catalog): State<Arc<Catalog>>) -> Json<Info> {
+    let facts = catalog.first();
+    let (options, shard) = (&catalog.options, &facts.shard);
     Json(Info {
-        model_id: pipeline.model.id.clone(),
-        model_sha: pipeline.model.sha.clone(),
-        model_pipeline_tag: if pipeline.has_vision() { "image-text-to-text" } else { "text-generation" },
+        model_id: facts.model.id.clone(),
+        model_sha: facts.model.sha.clone(),
+        model_pipeline_tag: match facts.task {
+            Task::Generate if facts.sees => "image-text-to-text",
+            Task::Generate => "text-generation",
+            Task::Embed => "feature-extraction",
+            Task::Rerank => "text-ranking",
+        },
         model_dtype: shard.dtype.clone(),
         model_device_type: shard.device.clone(),
         num_shard: shard.world_size,
@@ -125,9 +133,9 @@ pub async fn info(State(pipeline): State<Arc<Pipeline>>) -> Json<Info> {
         max_best_of: options.max_best_of.get(),
         max_stop_sequences: options.max_stop_sequences,
         max_top_n_tokens: options.max_top_n_tokens,
-        max_input_tokens: pipeline.max_input_tokens,
-        max_total_tokens: pipeline.max_total_tokens,
-        max_batch_total_tokens: pipeline.engine.limits().kv_tokens,
+        max_input_tokens: facts.max_input_tokens,
+        max_total_tokens: facts.max_total_tokens,
+        max_batch_total_tokens: facts.kv_tokens,
         validation_workers: options.validation_workers.get(),
         max_client_batch_size: options.max_client_batch_size.get(),
         router: "tengen",

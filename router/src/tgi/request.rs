@@ -62,7 +62,7 @@ struct Parameters {
     ignore_eos: Option<bool>,
     /// Refused if true.
     watermark: Option<bool>,
-    /// Refused.
+    /// One of the server's LoRA adapters.
     adapter_id: Option<String>,
     /// The same as beside `inputs`, and wins over it.
     priority: Option<Integer>,
@@ -139,6 +139,7 @@ impl Parameters {
             choices: count("best_of", self.best_of, 1, limits.max_best_of.get())?.unwrap_or(1),
             length: tokens.map_or(Length::Open, reserved),
             keep_stop: true,
+            adapter: limits.names.adapter(None, self.adapter_id.as_deref())?,
             ignore_eos: self.ignore_eos.unwrap_or(false),
             score_prompt: self.decoder_input_details.unwrap_or(false),
             ..Settings::default()
@@ -162,7 +163,6 @@ impl Parameters {
             settings.set_logprobs(Logprobs::Sampled, "top_n_tokens", self.top_n_tokens, limits)?;
         }
 
-        let adapter = self.adapter_id.as_ref().is_some_and(|id| !id.is_empty());
         let zero = temperature.0 == 0.0;
         let refusals = [
             (zero, "temperature", "must be strictly positive; leave it out for a greedy answer"),
@@ -171,7 +171,6 @@ impl Parameters {
             (best_of && stream, "best_of", "cannot be streamed"),
             (settings.score_prompt && stream, "decoder_input_details", "cannot be streamed"),
             (self.watermark == Some(true), "watermark", "is not supported"),
-            (adapter, "adapter_id", "LoRA adapters are not supported; serve a merged model"),
         ];
         match refusals.into_iter().find(|(refused, ..)| *refused) {
             Some((_, field, reason)) => Err(Error::invalid(field, reason)),

@@ -2,6 +2,7 @@
 
 #include "attention.cu"
 #include "experts.cu"
+#include "low_rank.cu"
 #include "matmul.cu"
 #include "norm.cu"
 #include "pointwise.cu"

@@ -41,11 +41,13 @@ struct AttentionParams {
     // For a cache of bytes.
     Buffer<float> key_steps, value_steps;
     Buffer<T> sinks;
+    // For each head, a score for each distance of a key from -bias_reach to bias_reach. Farther keys take the ends.
+    Buffer<float> bias;
     Buffer<float> partials;
     Buffer<TaskList> tasks;
     Buffer<u32> heap;
     // A window of 0 is none, and so is a cap of 0.
-    u32 heads, kv_heads, head_dim, window;
+    u32 heads, kv_heads, head_dim, window, bias_reach;
     float scale, soft_cap;
 };
 
@@ -90,6 +92,10 @@ struct Tile {
     DEVICE u32 group() const { return p.heads / p.kv_heads; }
     DEVICE u32 token_of(u32 row) const { return (task.first_row + row) / group(); }
     DEVICE u32 head_of(u32 row) const { return kv_head * group() + (task.first_row + row) % group(); }
+    DEVICE float bias_of(u32 row, u32 position, u32 key) const {
+        u32 index = min(max(key + p.bias_reach, position) - position, 2 * p.bias_reach);
+        return p.bias[head_of(row) * (2 * p.bias_reach + 1) + index];
+    }
     DEVICE u32 first_key(u32 position) const {
         return p.window && position >= p.window ? position + 1 - p.window : 0;
     }
@@ -169,6 +175,7 @@ struct Tile {
                     float score = scores[i / 2][2 * h + i % 2] * p.scale;
                     if (p.soft_cap > 0) score = p.soft_cap * tanhf(score / p.soft_cap);
                     u32 key = first + own_key(i);
+                    if (p.bias.exists()) score += bias_of(min(g + 8 * h, task.rows - 1), positions[h], key);
                     bool is_reached = key <= positions[h] || key < task.reach;
                     own[i] = is_reached && key >= first_key(positions[h]) ? score : -INFINITY;
                     top = fmaxf(top, own[i]);

@@ -20,8 +20,8 @@ pub use attention::{
 };
 pub use elementwise::Activation;
 pub use matmul::{
-    ActivationBits, Coded, CodedRow, Codes, Element, Format, Layout, Offsets, PADDING, PANEL, PackedMatrix,
-    PanelMap, Quantization, Quantizer, Rows, SectionParts, Weights, pack_panel,
+    ActivationBits, Coded, CodedRow, Codes, Element, Format, Layout, LowRank, Offsets, PADDING, PANEL,
+    PackedMatrix, PanelMap, Quantization, Quantizer, Rows, SectionParts, Weights, pack_panel,
 };
 pub use memory::OutOfMemory;
 pub use recurrent::{Convolution, ConvolutionStates, Rule, Scan, ScanShape, ScanStates, Span};

@@ -39,8 +39,8 @@ const UNIMPLEMENTED: [(&str, Value); 7] = [
 ];
 
 /// Far above any published model, and low enough that a damaged config cannot exhaust memory.
-const MAX_LAYERS: usize = 4096;
-const MAX_HEADS: usize = 4096;
+pub const MAX_LAYERS: usize = 4096;
+pub const MAX_HEADS: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -99,7 +99,8 @@ pub fn supported() -> String {
     let (types, ropes) = (types.join(", "), rope::ROPE_TYPES);
     let methods = prequantized::METHODS;
     let files = format!("a GGUF file, or a tokenizer.json with safetensors in bf16, f16, f32, {methods}");
-    format!("supported: model types {types}; rope types {ropes}; {files}")
+    let encoders = tengen_model::ENCODERS.join(", ");
+    format!("supported: model types {types}; encoders {encoders}; rope types {ropes}; {files}")
 }
 
 impl Config {

@@ -35,6 +35,8 @@ pub struct Run<'a> {
     pub images: &'a [ImageRun],
     /// With M-RoPE, by how much the images before its row have put rotary positions behind.
     pub rope_lag: usize,
+    /// From 1. With 0, it takes the base model.
+    pub adapter: u32,
 }
 
 pub struct ImageRun {
@@ -81,6 +83,11 @@ impl<'a> Run<'a> {
 impl<'a> Batch<'a> {
     pub fn wants_all(&self) -> bool {
         self.wanted.iter().copied().eq(0..self.tokens.len() as u32)
+    }
+
+    /// The adapter of each token.
+    pub fn adapters(&self) -> Vec<u32> {
+        self.runs.iter().flat_map(|run| std::iter::repeat_n(run.adapter, run.len)).collect()
     }
 
     /// The features of each image run, and the index in `tokens` of its first.

@@ -9,6 +9,7 @@ use super::builder::{Builder, shifted, values_of};
 use super::mlp;
 use super::step::Context;
 use crate::ops::{self, Clamp, Gate, Linear, Mlp, Router, Routing};
+use crate::weights::Region;
 
 /// Where a layer keeps its router.
 const ROUTERS: [&str; 6] = [
@@ -55,7 +56,9 @@ impl Experts {
         let mut names = names.into_iter().chain([GRANITE_STACKS.map(|name| format!("{layer}.{name}"))]);
         let stacks = names.find(|stacks| stacks.iter().any(|name| loader.contains(name)));
         let gate = clamp.map_or(Gate::Plain(builder.config.activation), Gate::Clamped);
-        let stacks = stacks.map(|[gate_up, down]| Stacks { builder, routing, gate, gate_up, down });
+        // An adapter may have its experts stacked where the checkpoint has them apart, or the other way round.
+        let stored = Builder { loader: &loader.unadapted(), ..builder };
+        let stacks = stacks.map(|[gate_up, down]| Stacks { builder: stored, routing, gate, gate_up, down });
         let expert = |index| match (&stacks, clamp) {
             (Some(stacks), None) => stacks.expert(index),
             (Some(stacks), Some(_)) => stacks.interleaved_expert(index),
@@ -63,7 +66,7 @@ impl Experts {
                 let paths = EXPERTS.map(|path| format!("{layer}.{path}.{index}"));
                 Ok(Mlp {
                     gate,
-                    ..mlp::load(builder, &paths, routing.width, builder.config.mlp_bias || clamp.is_some())?
+                    ..mlp::load(stored, &paths, routing.width, builder.config.mlp_bias || clamp.is_some())?
                 })
             }
         };
@@ -73,7 +76,9 @@ impl Experts {
         let biased = clamp.is_some() || loader.contains(&format!("{router}.bias"));
         let shape = (routing.experts, builder.config.hidden_size);
         let router = loader.unquantized().whole(&router, shape, biased)?;
-        let mlps = (0..routing.experts).map(expert).collect::<Result<_>>()?;
+        let adapted =
+            |index| adapt(builder, &format!("{layer}.experts.{index}"), routing.width, expert(index)?);
+        let mlps = (0..routing.experts).map(adapted).collect::<Result<_>>()?;
         Ok(Self { router, experts: loader.ops.experts(Router { routing, bias, scales }, mlps)? })
     }
 
@@ -81,6 +86,14 @@ impl Experts {
     pub fn apply(&self, context: Context, routed: &Tensor, x: &Tensor) -> Result<Tensor> {
         self.experts.apply(context.ops, &self.router.apply_unrounded(routed)?, x)
     }
+}
+
+fn adapt(Builder { loader, config, split }: Builder, path: &str, width: usize, mlp: Mlp) -> Result<Mlp> {
+    let (hidden, share) = (config.hidden_size, split.share(width));
+    let halves = ["gate_proj", "up_proj"]
+        .map(|name| Region::new(&format!("{path}.{name}"), (width, hidden), share.clone(), 0..hidden));
+    let down = Region::new(&format!("{path}.down_proj"), (hidden, width), 0..hidden, share);
+    Ok(Mlp { gate_up: loader.adapt(mlp.gate_up, &halves)?, down: loader.adapt(mlp.down, &[down])?, ..mlp })
 }
 
 impl Stacks<'_> {

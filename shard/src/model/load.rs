@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::elements;
 use crate::layout::Layout;
 use crate::split::Split;
-use crate::weights::{Checkpoint, Loader};
+use crate::weights::{Checkpoint, Loader, Region};
 
 /// Where checkpoints keep the decoder: alone, or beside a vision tower in an older or a newer layout.
 const PREFIXES: [&str; 6] =
@@ -52,9 +52,17 @@ impl Decoder {
         let layer_embeddings =
             config.layer_embeddings.map(|table| LayerEmbeddings::load(builder, prefix, table));
         let norm = builder.find(prefix, &["norm", "embedding_norm"])?;
+        let stored = embeddings.element().map(elements::dtype);
+        let mut embeddings = Table::load(builder, embeddings, config.vocab_size)?;
+        if head.is_none() {
+            let region =
+                Region::new(HEADS[0], (config.vocab_size, config.hidden_size), own, 0..config.hidden_size);
+            embeddings.rows = loader.adapt(embeddings.rows, &[region])?;
+        }
         Ok(Self {
-            stored: embeddings.element().map(elements::dtype),
-            embeddings: Table::load(builder, embeddings, config.vocab_size)?,
+            stored,
+            embeddings,
+            selection: loader.adapters.map(|adapters| adapters.selection.clone()),
             layer_embeddings: layer_embeddings.transpose()?,
             head: head.map(|head| Table::load(builder, head, config.vocab_size)).transpose()?,
             layers,

@@ -16,6 +16,7 @@ mod step;
 mod tests;
 
 use std::ops::Range;
+use std::rc::Rc;
 
 use anyhow::Result;
 use candle_core::Tensor;
@@ -30,7 +31,7 @@ pub use self::step::Compute;
 use self::step::{Context, Step, Tables};
 use crate::config::{AttentionConfig, Config, MixerConfig};
 use crate::layout::Layout;
-use crate::ops::{Ops, Residual, Tokens};
+use crate::ops::{Ops, Residual, Selection, Tokens};
 
 /// One rank's part of the decoder.
 pub struct Decoder {
@@ -44,6 +45,8 @@ pub struct Decoder {
     norm: Tensor,
     /// `None` where the embeddings serve as the head.
     head: Option<Table>,
+    /// `None` without adapters.
+    pub selection: Option<Rc<Selection>>,
 }
 
 impl Decoder {
@@ -56,7 +59,7 @@ impl Decoder {
     pub fn forward(&self, compute: &Compute, caches: &mut Caches, batch: &Batch) -> Result<Option<Tensor>> {
         let context = Context { ops: &*compute.ops, collective: &compute.collective, config: &self.config };
         let tables = Tables::new(&self.config, &batch.runs);
-        let (tokens, mut step) = begin(context.ops, caches, batch, &tables)?;
+        let (tokens, mut step) = self.begin(context.ops, caches, batch, &tables)?;
         let sum = self.embed(context, &tokens, batch)?;
         let inputs = self.layer_embeddings.as_ref().map(|table| table.inputs(context, &tokens, &sum));
         let inputs = inputs.transpose()?;
@@ -85,6 +88,7 @@ impl Decoder {
         if batch.wanted.is_empty() {
             return Ok(None);
         }
+        self.select_adapters(context.ops, batch, &batch.wanted);
         let wanted = wanted()?;
         let select = |all: Tensor| all.contiguous()?.index_select(&wanted, 0);
         let (inputs, next) = (inputs.map(select).transpose()?, self.norm_after(last));
@@ -101,7 +105,26 @@ impl Decoder {
 
     /// Does what `forward` does before its first operation, for a step that a graph will replay.
     pub fn stage(&self, ops: &dyn Ops, caches: &mut Caches, batch: &Batch) -> Result<()> {
-        begin(ops, caches, batch, &Tables::new(&self.config, &batch.runs)).map(drop)
+        self.begin(ops, caches, batch, &Tables::new(&self.config, &batch.runs)).map(drop)
+    }
+
+    fn begin<'a>(
+        &self,
+        ops: &dyn Ops,
+        caches: &'a mut Caches,
+        batch: &'a Batch,
+        tables: &'a Tables<'a>,
+    ) -> Result<(Tokens<'a>, Step<'a>)> {
+        self.selection.iter().for_each(|selection| selection.set(ops, batch.adapters()));
+        Ok((ops.tokens(&batch.tokens), Step::advancing(caches, tables)?))
+    }
+
+    /// Tells adapted layers that their rows are now these of the batch's tokens.
+    pub fn select_adapters(&self, ops: &dyn Ops, batch: &Batch, tokens: &[u32]) {
+        if let Some(selection) = &self.selection {
+            let all = batch.adapters();
+            selection.set(ops, tokens.iter().map(|token| all[*token as usize]).collect());
+        }
     }
 
     fn run(
@@ -164,13 +187,4 @@ impl Decoder {
         }
         Ok(())
     }
-}
-
-fn begin<'a>(
-    ops: &dyn Ops,
-    caches: &'a mut Caches,
-    batch: &'a Batch,
-    tables: &'a Tables<'a>,
-) -> Result<(Tokens<'a>, Step<'a>)> {
-    Ok((ops.tokens(&batch.tokens), Step::advancing(caches, tables)?))
 }

@@ -38,7 +38,7 @@ fn load(model: &str, ops: &dyn Ops, world_size: usize, edit: impl Fn(&mut Value)
     edit(&mut json);
     let (config, held) = (config::tests::parse(json), Default::default());
     let checkpoint = weights::open(ModelFolder(&folder), &config).unwrap();
-    let loader = Loader { checkpoint: &checkpoint, ops, element: None, budget: None, held: &held };
+    let loader = Loader::new(&checkpoint, ops, &held);
     (Decoder::load(&loader, config, Split { rank: 0, world_size }).unwrap(), checkpoint)
 }
 

@@ -89,11 +89,19 @@ pub struct Attention<'a> {
     pub eps: f32,
     /// For each head, a score that takes its share of the softmax and has no value.
     pub sinks: Option<&'a Tensor>,
+    /// `[heads, 2 * reach + 1]` in f32: what is added to a score, by how far its key is past its query. Keys
+    /// that are farther either way take the values at the ends.
+    pub bias: Option<&'a Tensor>,
     /// Rows hold only queries, since another layer has stored the keys and values.
     pub queries_only: bool,
 }
 
 impl Attention<'_> {
+    /// Whether flash attention can compute it.
+    pub fn suits_flash(&self) -> bool {
+        self.sinks.is_none() && self.bias.is_none()
+    }
+
     /// Norms the values and scales the queries, for back ends that do not fuse these.
     pub(super) fn complete(
         &self,

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use candle_core::Tensor;
 
-use super::{Experts, Mlp, Ops, Router};
+use super::{Adapted, Experts, Mlp, Ops, Router};
 
 pub struct RoutedOnHost {
     pub router: Router,
@@ -23,7 +23,12 @@ impl Experts for RoutedOnHost {
         for group in by_expert.chunk_by(|a, b| choices[*a].0 == choices[*b].0) {
             let own = || x.index_select(&sources.narrow(0, done, group.len())?, 0);
             let inputs = if group.len() == tokens { x.clone() } else { own()? };
-            outputs.push(self.mlps[choices[group[0]].0].apply(ops, &inputs)?);
+            let mlp = &self.mlps[choices[group[0]].0];
+            let run = || mlp.apply(ops, &inputs);
+            outputs.push(match Adapted::of(&*mlp.gate_up).or(Adapted::of(&*mlp.down)) {
+                Some(layer) => layer.selection.narrowed(group.iter().map(|choice| choice / chosen), run)?,
+                None => run()?,
+            });
             done += group.len();
         }
 

@@ -1,7 +1,7 @@
 //! Lends the values of f32 tensors on the CPU as slices, without copying them.
 
 use anyhow::{Result, bail};
-use candle_core::{Layout, Storage, Tensor};
+use candle_core::{CpuStorage, InplaceOp1, Layout, Storage, Tensor};
 
 pub fn read<const N: usize, T>(tensors: [&Tensor; N], with: impl FnOnce([&[f32]; N]) -> T) -> Result<T> {
     read_optional(tensors.map(Some), with)
@@ -30,6 +30,25 @@ pub fn read_all<T>(tensors: &[Tensor], with: impl FnOnce(&[&[f32]]) -> T) -> Res
     let tensors = tensors.iter().map(Tensor::contiguous).collect::<Result<Vec<_>, _>>()?;
     let held: Vec<_> = tensors.iter().map(Tensor::storage_and_layout).collect();
     Ok(with(&held.iter().map(|(storage, layout)| values(storage, layout)).collect::<Result<Vec<_>>>()?))
+}
+
+/// Changes a contiguous tensor in place.
+pub fn write(tensor: &Tensor, change: impl Fn(&mut [f32])) -> Result<()> {
+    struct Change<F>(F);
+    impl<F: Fn(&mut [f32])> InplaceOp1 for Change<F> {
+        fn name(&self) -> &'static str {
+            "write"
+        }
+
+        fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> candle_core::Result<()> {
+            let (CpuStorage::F32(values), Some((start, end))) = (storage, layout.contiguous_offsets()) else {
+                candle_core::bail!("the tensor is not contiguous f32");
+            };
+            self.0(&mut values[start..end]);
+            Ok(())
+        }
+    }
+    Ok(tensor.inplace_op1(&Change(change))?)
 }
 
 fn values<'a>(storage: &'a Storage, layout: &Layout) -> Result<&'a [f32]> {

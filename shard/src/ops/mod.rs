@@ -10,6 +10,8 @@ mod attention;
 pub mod cuda;
 mod experts;
 pub mod host;
+mod lora;
+mod norm;
 pub mod paged;
 pub mod portable;
 mod routing;
@@ -26,6 +28,8 @@ pub use tengen_kernels::{Activation, Rule, ScanShape, Span, Weights};
 
 pub use self::attention::{Attention, Axis, KvCache, KvKind, KvShape, Pass, Position, Rotary, Sequence};
 use self::experts::RoutedOnHost;
+pub use self::lora::{Adapted, AdapterRows, LowRank, Selection, Update};
+pub use self::norm::{Norm, normed};
 pub use self::routing::{Groups, Router, Routing};
 pub use self::states::{Convolution, Scan, StateShape, States};
 
@@ -62,6 +66,9 @@ pub trait Ops {
 
     /// Stacks `parts`, each `[outputs, inputs]`, into one layer.
     fn linear(&self, parts: &[Weights], bias: Bias) -> Result<Box<dyn Linear>>;
+
+    /// Holds each adapter's updates of a layer that has so many `outputs`.
+    fn low_rank(&self, updates: &[Vec<Update>], outputs: usize) -> Result<Box<dyn LowRank>>;
 
     /// One matrix for each head.
     fn by_head(&self, linears: Vec<Box<dyn Linear>>) -> Result<Box<dyn ByHead>> {

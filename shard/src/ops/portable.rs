@@ -9,11 +9,13 @@ use candle_nn::{ops, rotary_emb};
 use tengen_proto::BlockId;
 
 use super::attention::RotaryTables;
+use super::lora::Factors;
 use super::paged::{Pages, Reads, Writes};
 use super::states::portable::PortableStates;
 use super::{
     Activation, Attention, Bias, CHEAP_TOKENS_ON_CPU, CHEAP_TOKENS_ON_GPU, Capabilities, Clamp, Gate,
-    KvCache, KvKind, KvShape, Linear, Ops, Pass, Rotary, Sequence, StateShape, States, Tokens, Weights,
+    KvCache, KvKind, KvShape, Linear, LowRank, Ops, Pass, Rotary, Sequence, StateShape, States, Tokens,
+    Update, Weights,
 };
 use crate::elements;
 
@@ -89,6 +91,10 @@ impl Ops for Portable {
 
     fn linear(&self, parts: &[Weights], bias: Bias) -> Result<Box<dyn Linear>> {
         Ok(Box::new(self.dense(parts, bias)?))
+    }
+
+    fn low_rank(&self, updates: &[Vec<Update>], outputs: usize) -> Result<Box<dyn LowRank>> {
+        Ok(Box::new(Factors::new(self, updates, outputs)?))
     }
 
     fn kv_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>> {

@@ -7,11 +7,12 @@ use candle_core::{D, DType, Device, Tensor};
 use tengen_kernels::{self as kernels, ActivationBits, Kernels, KvElement, KvLayout, PackedMatrix};
 use tengen_proto::BlockId;
 
-use super::host::{read, read_all, read_optional};
+use super::host::{read, read_all, read_optional, write};
 use super::states::tuned::TunedStates;
 use super::{
-    Activation, Attention, Bias, CHEAP_TOKENS_ON_CPU, Capabilities, Clamp, Gate, KvCache, KvKind, KvShape,
-    Linear, Ops, Pass, Rotary, Sequence, StateShape, States, Tokens, Weights,
+    Activation, AdapterRows, Attention, Bias, CHEAP_TOKENS_ON_CPU, Capabilities, Clamp, Gate, KvCache,
+    KvKind, KvShape, Linear, LowRank, Ops, Pass, Rotary, Sequence, StateShape, States, Tokens, Update,
+    Weights,
 };
 use crate::options::KvCacheType;
 
@@ -95,6 +96,13 @@ impl Ops for Tuned {
             matrix: self.kernels.pack_weights(parts)?,
             bias,
         }))
+    }
+
+    fn low_rank(&self, updates: &[Vec<Update>], _: usize) -> Result<Box<dyn LowRank>> {
+        let pack = |update: &Update| kernels::LowRank::new(&update.down, &update.up, update.outputs.clone());
+        let by_adapter =
+            (self as &dyn Ops).map(updates.len(), |index| updates[index].iter().map(pack).collect());
+        Ok(Box::new(PackedUpdates { kernels: self.kernels.clone(), by_adapter }))
     }
 
     fn kv_cache(&self, shape: KvShape) -> Result<Box<dyn KvCache>> {
@@ -206,6 +214,21 @@ impl Linear for Packed {
     }
 }
 
+struct PackedUpdates {
+    kernels: Rc<Kernels>,
+    by_adapter: Vec<Vec<kernels::LowRank>>,
+}
+
+impl LowRank for PackedUpdates {
+    fn add(&self, x: &Tensor, out: Tensor, rows: &AdapterRows) -> Result<Tensor> {
+        let (groups, width) = (rows.groups(x.dim(0)?), out.dim(1)?);
+        let groups =
+            Vec::from_iter(groups.iter().map(|(adapter, rows)| (&self.by_adapter[*adapter][..], &rows[..])));
+        read([x], |[x]| write(&out, |out| self.kernels.add_low_rank(x, out, width, &groups)))??;
+        Ok(out)
+    }
+}
+
 struct Cache {
     kernels: Rc<Kernels>,
     layers: Vec<kernels::KvCache>,
@@ -242,7 +265,7 @@ impl Step<'_> {
         attention: &Attention,
         kernel: impl FnOnce(&Kernels, Arguments) -> T,
     ) -> Result<T> {
-        let &Attention { scale, rope, qk_norm, eps, sinks, queries_only, .. } = attention;
+        let &Attention { scale, rope, qk_norm, eps, sinks, bias, queries_only, .. } = attention;
         ensure!(attention.soft_cap.is_none(), "the CPU kernels cannot cap attention's scores");
         let Cache { kernels, layers, shape } = self.cache;
         let tables = rope.map(|rope| self.ropes[rope].tables(&Device::Cpu, DType::F32)).transpose()?;
@@ -250,8 +273,8 @@ impl Step<'_> {
         let rows = attention.complete(rows, KvShape { heads, ..*shape }, tables, norm)?;
         let (angles, norms) =
             (tables.map(|t| (&t.cos, &t.sin)).unzip(), qk_norm.map(|[query, key]| (query, key)).unzip());
-        let tensors = [Some(&rows), angles.0, angles.1, norms.0, norms.1, sinks];
-        read_optional(tensors, |[rows, cos, sin, query, key, sink_scores]| {
+        let tensors = [Some(&rows), angles.0, angles.1, norms.0, norms.1, sinks, bias];
+        read_optional(tensors, |[rows, cos, sin, query, key, sink_scores, bias]| {
             let (rotary, qk_norm) =
                 (kernels::Rotary { cos, sin }, qk_norm.map(|_| kernels::QkNorm { query, key, eps }));
             let arguments = Arguments {
@@ -261,6 +284,7 @@ impl Step<'_> {
                 reaches: &self.reaches,
                 attention: kernels::Attention { heads, scale, window: shape.window, rotary, qk_norm },
                 variant: kernels::Variant { sinks: sinks.map(|_| sink_scores), queries_only },
+                bias,
             };
             kernel(kernels, arguments)
         })
@@ -274,14 +298,15 @@ struct Arguments<'a> {
     reaches: &'a [usize],
     attention: kernels::Attention<'a>,
     variant: kernels::Variant<'a>,
+    bias: &'a [f32],
 }
 
 impl Pass for Step<'_> {
     fn attend(&mut self, layer: usize, qkv: &Tensor, attention: &Attention) -> Result<Tensor> {
         let KvShape { heads, head_dim, .. } = self.cache.shape;
         let mixed = self.call((layer, heads), qkv, attention, |kernels, given| {
-            let Arguments { rows, cache, sequences, reaches, attention, variant } = given;
-            kernels.attend_reaching(rows, cache, sequences, reaches, &attention, variant)
+            let Arguments { rows, cache, sequences, reaches, attention, variant, bias } = given;
+            kernels.attend_biased(rows, cache, sequences, reaches, &attention, (variant, bias))
         })?;
         shaped(mixed, qkv, heads * head_dim)
     }

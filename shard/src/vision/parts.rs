@@ -8,6 +8,7 @@ use candle_core::Tensor;
 use super::config::{NormKind, VisionConfig};
 use crate::model::Compute;
 use crate::ops::{Activation, Gate, Linear, Ops};
+pub use crate::ops::{Norm, normed};
 use crate::split::Split;
 use crate::weights::{Loader, Part};
 
@@ -42,27 +43,6 @@ impl Builder<'_> {
         let bias = (kind == NormKind::Layer).then(|| tensor(values("bias")?)).transpose()?;
         Ok(Norm { weight: tensor(weight)?, bias, eps: self.config.layer.norm_eps })
     }
-}
-
-pub struct Norm {
-    weight: Tensor,
-    /// Without one it is an RMS norm.
-    bias: Option<Tensor>,
-    eps: f32,
-}
-
-impl Norm {
-    pub fn apply(&self, ops: &dyn Ops, x: &Tensor) -> Result<Tensor> {
-        match &self.bias {
-            Some(bias) => ops.layer_norm(x, &self.weight, bias, self.eps),
-            None => ops.rms_norm(x, &self.weight, self.eps),
-        }
-    }
-}
-
-/// Applies a norm, if there is one.
-pub fn normed(ops: &dyn Ops, norm: Option<&Norm>, x: Tensor) -> Result<Tensor> {
-    norm.map(|norm| norm.apply(ops, &x)).unwrap_or(Ok(x))
 }
 
 /// How a group of matrices is stored.

@@ -17,7 +17,7 @@ fn load(model: &str) -> (Compute, Vision) {
     let (config, decoder) = (VisionConfig::parse(&json).unwrap().unwrap(), crate::config::tests::parse(json));
     let checkpoint = weights::open(ModelFolder(&folder), &decoder).unwrap();
     let (ops, held) = (Tuned::new(1), Default::default());
-    let loader = Loader { checkpoint: &checkpoint, ops: &ops, element: None, budget: None, held: &held };
+    let loader = Loader::new(&checkpoint, &ops, &held);
     let vision =
         Vision::load(&loader, &config, decoder.hidden_size, Split { rank: 0, world_size: 1 }, false).unwrap();
     (Compute { ops: Box::new(ops), collective: Collective::new(0, 1, None).unwrap() }, vision)
@@ -52,7 +52,7 @@ fn chunk() -> ImageChunk {
 }
 
 fn request(image_slot: u32, image: Option<ImageChunk>, pieces: u32) -> Encode {
-    Encode { release: Vec::new(), image_slot, image, pieces }
+    Encode { release: Vec::new(), image_slot, image, pieces, adapter: 0 }
 }
 
 fn features(vision: &Vision, image_slot: u32, first_feature: u32, length: u32) -> Result<Vec<Vec<f32>>> {

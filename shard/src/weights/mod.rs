@@ -4,6 +4,7 @@ mod array;
 mod checkpoint;
 mod coded;
 mod gguf;
+mod lora;
 mod mxfp4;
 mod packed;
 mod quantized;
@@ -21,10 +22,11 @@ use tengen_kernels::{Element, Format, Quantizer, Rows, Weights};
 use tengen_model::ModelFolder;
 
 pub use self::checkpoint::Checkpoint;
+pub use self::lora::{Adapters, Region};
 use self::slice::Read;
 pub use self::slice::Slice;
 use crate::budget::Budget;
-use crate::config::{Config, supported};
+use crate::config::{Config, Prequantized, supported};
 use crate::elements;
 use crate::ops::{Bias, Linear, Ops};
 
@@ -33,8 +35,12 @@ pub fn open(model: ModelFolder, config: &Config) -> Result<Checkpoint> {
     if model.is_gguf() {
         return Ok(model.with_gguf(|gguf| gguf::open(&gguf, config))?);
     }
+    open_safetensors(model, config.prequantized.as_ref())
+}
+
+pub fn open_safetensors(model: ModelFolder, prequantized: Option<&Prequantized>) -> Result<Checkpoint> {
     let tensors = safetensors::tensors(&model.weights(&supported())?)?;
-    quantized::checkpoint(tensors, &config.prequantized.clone().unwrap_or_default())
+    quantized::checkpoint(tensors, &prequantized.cloned().unwrap_or_default())
 }
 
 /// Some rows of a stored layer that has `outputs` in all.
@@ -54,9 +60,28 @@ pub struct Loader<'a> {
     pub budget: Option<Budget>,
     /// Counts the bytes of the matrices that are loaded.
     pub held: &'a Cell<u64>,
+    pub adapters: Option<&'a Adapters>,
 }
 
 impl<'a> Loader<'a> {
+    /// It holds weights as they are stored, and has no adapters.
+    pub fn new(checkpoint: &'a Checkpoint, ops: &'a dyn Ops, held: &'a Cell<u64>) -> Self {
+        Self { checkpoint, ops, element: None, budget: None, held, adapters: None }
+    }
+
+    /// For layers that may be stored in other shapes than adapters know. Pass them to [`Self::adapt`].
+    pub fn unadapted(&self) -> Self {
+        Self { adapters: None, ..*self }
+    }
+
+    /// Adds the adapters' changes to a layer whose matrix is `regions`, stacked.
+    pub fn adapt(&self, base: Box<dyn Linear>, regions: &[Region]) -> Result<Box<dyn Linear>> {
+        match self.adapters {
+            Some(adapters) => adapters.adapt(self.ops, base, regions),
+            None => Ok(base),
+        }
+    }
+
     /// For small matrices on which much depends.
     pub fn unquantized(&self) -> Self {
         Self { budget: None, ..*self }
@@ -148,7 +173,7 @@ impl<'a> Loader<'a> {
             parts.iter().zip(&reads).map(|(part, read)| (read.weights(), self.format(part, part.width)));
         let linear = self.pack_weights(weights.collect(), bias)?;
         parts.iter().zip(&reads).try_for_each(|(part, read)| read.check(part.name))?;
-        Ok(linear)
+        self.adapt(linear, &Vec::from_iter(parts.iter().map(|part| part.region())))
     }
 
     /// Stacks layers that are stored as `[inputs, outputs]`. The outputs of each are those of `interleaved`

@@ -8,6 +8,7 @@ use tengen_kernels::{Element, Rows, Weights};
 
 use super::checkpoint::{Checkpoint, Source, Stored, View};
 use super::coded::Selection;
+use super::lora::{Region, Strided};
 use crate::budget::Role;
 use crate::elements;
 
@@ -95,6 +96,17 @@ impl<'a> Slice<'a> {
     /// The rows of one matrix of a stack.
     pub fn height(self) -> usize {
         self.stored.shape.iter().rev().nth(1).copied().unwrap_or(1)
+    }
+
+    pub(super) fn region(self) -> Region {
+        let rows = Strided { first: self.first_row, step: self.row_step, count: self.rows };
+        let outputs = self.stored.shape.iter().product::<usize>() / self.width;
+        Region::new(
+            self.name,
+            (outputs, self.width),
+            rows,
+            self.first_column..self.first_column + self.columns,
+        )
     }
 
     /// `None` if it is quantized.

@@ -32,7 +32,7 @@ fn load(path: &Path, split: Split) -> Result<()> {
         tengen_model::ChatTemplates::find(Some(model), None, None, false)?;
     }
     let checkpoint = open(model, &config)?;
-    let loader = Loader { checkpoint: &checkpoint, ops: &ops, element: None, budget: None, held: &held };
+    let loader = Loader::new(&checkpoint, &ops, &held);
     if let Some(vision) = vision {
         model.processor()?;
         Vision::load(&loader, &vision, config.hidden_size, split, false)?;

@@ -27,6 +27,7 @@ impl Worker {
         let admitted =
             session.limits.check(&forward, |slot| session.samplers.contains_key(&slot)).map_err(malformed)?;
         states::check(session.caches.states.as_ref(), &forward).map_err(malformed)?;
+        forward.rows.iter().try_for_each(|row| self.check_adapter(row.adapter))?;
         let followed = followed_tokens(session, &forward.rows).map_err(malformed)?;
         let followers = forward.rows.iter_mut().filter(|row| row.follows_sample);
         followers
@@ -112,6 +113,7 @@ impl Worker {
                 long_rope: row.long_rope.unwrap_or(long_rope),
                 images,
                 rope_lag: row.rope_lag as usize,
+                adapter: row.adapter,
             });
             batch.wanted.extend(end - row.samples..end);
             scored.extend(first..first + row.score_ids.len() as u32);
@@ -138,8 +140,10 @@ impl Worker {
         let Some(states) = self.decoder.forward(&self.compute, &mut session.caches, batch)? else {
             return Ok(None);
         };
-        let logits =
-            |first, count| self.whole_logits(session.samples_on_gpu, &states.narrow(0, first, count)?);
+        let logits = |first: usize, count| {
+            self.decoder.select_adapters(&*self.compute.ops, batch, &batch.wanted[first..first + count]);
+            self.whole_logits(session.samples_on_gpu, &states.narrow(0, first, count)?)
+        };
         let samples = rows.iter().map(|row| row.samples as usize).sum();
         let mut done = samples;
         for (row, output) in rows.iter().zip(outputs) {

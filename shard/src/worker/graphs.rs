@@ -97,6 +97,7 @@ impl Worker {
                 window_blocks: blocks,
                 state: blocks[0] as usize,
                 clears_state: true,
+                adapter: (blocks[0] + 1) % (self.info.adapters.len() as u32 + 1),
                 ..Run::default()
             }));
             let tokens =

@@ -1,7 +1,7 @@
 //! Sets up a session: joins the ranks, sizes the caches and, on a GPU, records the graphs.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Tensor};
@@ -15,20 +15,18 @@ use crate::layout::{Layout, Units};
 use crate::memory::{Bytes, Memory};
 use crate::model::{Batch, Caches, Run};
 use crate::ops::CHEAP_TOKENS_ON_GPU;
+use crate::runner::JOIN_TIMEOUT;
 use crate::sizing::{self, CacheMemory, Counts};
 use crate::split::Split;
 use crate::vision::Vision;
 
-/// The router calls `Warmup` once all ranks have loaded, so they join within moments.
-const JOIN_TIMEOUT: Duration = Duration::from_secs(30);
 /// For the smaller graphs, and for gaps between allocations.
 const GPU_SLACK: u64 = 1 << 29;
 /// The portable attention's tiles grow with the context, which the trial step does not have.
 const PORTABLE_TILES: u64 = 1 << 30;
 
 impl Worker {
-    /// Starts afresh: what an earlier router left in the cache and the slots is dropped.
-    pub fn warm_up(&mut self, request: &WarmupRequest) -> Result<WarmupResponse, Fault> {
+    pub(super) fn begin_session(&mut self, request: &WarmupRequest) -> Result<WarmupResponse, Fault> {
         if request.slots == 0 || request.max_step_tokens == 0 {
             return Err(malformed("slots and max_step_tokens must be above 0"));
         }
@@ -110,6 +108,7 @@ impl Worker {
                 )?)?;
             }
             if let Some(vision) = &self.vision {
+                self.decoder.selection.iter().for_each(|selection| selection.set_for_all(0));
                 vision.warm_up(&self.compute)?;
             }
             let finite = self.run_trial(gpu, &mut session, tokens, request.slots as usize, longest)?;
@@ -148,14 +147,14 @@ impl Worker {
         longest: usize,
     ) -> Result<bool> {
         let (rows, blocks) = (slots.min(tokens), Vec::from_iter(0..longest.div_ceil(BLOCK_TOKENS) as u32));
-        let mut batch = Batch::default();
+        let (mut batch, adapter) = (Batch::default(), self.info.adapters.len() as u32);
         // Every run begins alike, so they can share their blocks.
         for later_rows in (0..rows).rev() {
             let len = longest.min(tokens - batch.tokens.len() - later_rows);
             batch
                 .tokens
                 .extend((0..len).map(|position| ((7 * position + 1) % session.limits.id_limit) as u32));
-            batch.runs.push(Run { len, blocks: &blocks, window_blocks: &blocks, ..Run::default() });
+            batch.runs.push(Run { len, blocks: &blocks, window_blocks: &blocks, adapter, ..Run::default() });
         }
         batch.wanted.extend(0..batch.tokens.len() as u32);
         gpu.begin_step(None);
@@ -165,6 +164,7 @@ impl Worker {
             .context("no token is wanted")?;
         // Drafts add to the rows. Ranks must agree on this, even if their operations differ.
         let sampled = (rows + CHEAP_TOKENS_ON_GPU as usize).min(batch.tokens.len());
+        self.decoder.select_adapters(&*self.compute.ops, &batch, &batch.wanted[..sampled]);
         let logits = self.whole_logits(session.samples_on_gpu, &states.narrow(0, 0, sampled)?)?;
         // The copy in float32 takes what the sampler's scratch space will.
         let total = logits.map(|logits| logits.to_dtype(DType::F32)?.sum(1)?.sum_all()?.to_scalar::<f32>());

@@ -8,7 +8,7 @@ use tengen_integration_tests::{
     reference::{self, TEXT_TOLERANCE},
 };
 
-use super::{assert_no_fallback, loosened, on_gpus};
+use super::{loosened, on_gpus};
 use crate::{Recorded, sharded};
 
 /// bfloat16 can tip a router's call that is closer than this, in transformers too. Another expert then answers.
@@ -50,7 +50,7 @@ fn check_every_family(dtype: &str, world_size: usize) {
         }
         recorded.check_in_a_crowd(&server);
         assert!(server.metric("tengen_prefix_cache_hit_tokens_total") > Some(0.0), "{name}");
-        assert_no_fallback(&server);
+        server.assert_no_fallback();
     }
     println!(
         "{dtype} on {world_size}: {tokens} logprobs are within {worst:.5}, and {tipped} had another expert"
@@ -107,7 +107,7 @@ fn check_formats(files: &[PathBuf], dtype: &str, world_size: usize) {
             assert!(error <= recorded.tolerance, "{} {index}: {error}", long.model);
             worst = worst.max(error);
         }
-        assert_no_fallback(&server);
+        server.assert_no_fallback();
     }
     println!("quantized, {dtype} on {world_size}: logprobs are within {worst:.5}");
 }
@@ -137,7 +137,7 @@ fn q8_and_q4_give_the_logprobs_that_they_give_on_a_cpu() {
             "{errors:?} {expected:?}"
         );
         assert!(server.log().contains(&format!("weights as {kind} ")), "{}", server.log());
-        assert_no_fallback(&server);
+        server.assert_no_fallback();
     }
 }
 
@@ -198,7 +198,7 @@ fn seeds_penalties_masks_and_drafts_give_the_tokens_of_a_cpu() {
                 }
             });
             assert!(server.metric(used) > Some(0.0), "{flag}");
-            assert_no_fallback(&server);
+            server.assert_no_fallback();
         }
     }
 }
@@ -223,5 +223,5 @@ fn a_cache_of_bytes_and_a_draft_model_work_together() {
     );
     assert!(drafting.metric("tengen_draft_accepted_tokens_total") > Some(0.0));
     assert!(drafting.log().contains("in 8 bits"));
-    assert_no_fallback(&drafting);
+    drafting.assert_no_fallback();
 }

@@ -2,7 +2,7 @@
 
 use tengen_integration_tests::{Group, Server};
 
-use super::{SMALL_CACHE, assert_no_fallback, loosened, on_gpus};
+use super::{SMALL_CACHE, loosened, on_gpus};
 use crate::{Recorded, sharded, tiny};
 
 #[test]
@@ -18,7 +18,7 @@ fn two_ranks_sum_through_nccl() {
         } else {
             launcher.wait_for_log("Ready at ");
             recorded.check_in_a_crowd(&launcher);
-            assert_no_fallback(&launcher);
+            launcher.assert_no_fallback();
         }
     }
 }

@@ -76,6 +76,7 @@ impl Scheduler {
             state: sequence.recurrent.map_or(0, |state| state.0),
             long_rope: self.settings.long_rope_after.map(|_| sequence.long_rope),
             rope_lag: self.settings.rope_lag(&sequence.request, start),
+            adapter: sequence.request.adapter,
             ..Row::default()
         }
     }

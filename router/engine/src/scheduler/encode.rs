@@ -51,6 +51,7 @@ impl Scheduler {
             ))
         })?;
 
+        let adapter = sequence.request.adapter;
         self.updates.push((sequence.id, Update::Started));
         self.ledger.serve(sequence.owner(), false);
         self.just_encoded = true;
@@ -58,7 +59,7 @@ impl Scheduler {
         let decoding = self.sequences.iter().any(Sequence::is_decoding);
         let pieces = self.costs.pieces(if decoding { Target::INTERACTIVE } else { Target::THROUGHPUT });
         let release = self.images.take_stale().iter().map(|slot| slot.0).collect();
-        Some(Plan::Encode(Encode { release, image_slot: image_slot.0, image, pieces }, hash))
+        Some(Plan::Encode(Encode { release, image_slot: image_slot.0, image, pieces, adapter }, hash))
     }
 
     pub fn commit_encode(&mut self, hash: &ImageHash, pieces: u32, answer: &Encoded, elapsed: Duration) {

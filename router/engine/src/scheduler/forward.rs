@@ -148,6 +148,7 @@ impl Scheduler {
             long_rope: self.settings.long_rope_after.map(|_| sequence.long_rope),
             follows_sample: false,
             rope_lag: self.settings.rope_lag(&sequence.request, start),
+            adapter: sequence.request.adapter,
         }
     }
 }

@@ -34,6 +34,8 @@ pub struct Request {
     pub salt: BlockHash,
     /// How many of the prompt's first tokens other prompts are likely to begin with.
     pub preamble: usize,
+    /// As in `Row`. The salt covers it.
+    pub adapter: u32,
 }
 
 /// Consecutive positions that take consecutive features of one image.

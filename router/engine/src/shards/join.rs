@@ -124,8 +124,9 @@ impl Startup<'_> {
 
 /// Rank 0's description, if all ranks are where they should be and have loaded the same model.
 fn check_infos(infos: Vec<InfoResponse>, sockets: &[PathBuf]) -> Result<InfoResponse, String> {
-    let model =
-        |info: &InfoResponse| (info.model_type.clone(), info.parameters, info.vocab_size, info.dtype.clone());
+    let model = |info: &InfoResponse| {
+        (info.model_type.clone(), info.parameters, info.vocab_size, info.dtype.clone(), info.adapters.clone())
+    };
     let first = &infos[0];
     for (rank, (info, socket)) in infos.iter().zip(sockets).enumerate() {
         let (socket, ranks) = (socket.display(), sockets.len());

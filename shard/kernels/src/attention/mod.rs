@@ -8,7 +8,7 @@ use std::ops::Range;
 
 pub use cache::{BLOCK_TOKENS, KvCache, KvElement, KvLayout};
 
-use self::segment::{Pages, Partials, SEGMENT};
+use self::segment::{Bias, Pages, Partials, SEGMENT};
 use crate::matmul::dense::{F16, F32, I8, I16, Line};
 use crate::matmul::{TILE_ROWS, even_pieces};
 use crate::output::SharedMut;
@@ -86,12 +86,25 @@ struct Job<'a> {
     group: usize,
     window: usize,
     sinks: Option<&'a [f32]>,
+    /// See [`Kernels::attend_biased`].
+    bias: &'a [f32],
 }
 
 impl Job<'_> {
     fn visible(&self, task: &Task, row: usize) -> Range<usize> {
         let end = task.sequence.start + row / self.group + 1;
         end.saturating_sub(self.window)..end.max(task.reach)
+    }
+
+    /// A row's bias for the keys from position `base`.
+    fn bias(&self, task: &Task, row: usize, base: usize) -> Bias<'_> {
+        let width = self.bias.len() / (self.cache.layout.kv_heads * self.group);
+        let (head, position) =
+            (task.kv_head * self.group + row % self.group, task.sequence.start + row / self.group);
+        Bias {
+            table: &self.bias[head * width..][..width],
+            first: (base + width / 2) as isize - position as isize,
+        }
     }
 
     fn segments(&self, task: &Task) -> Range<usize> {
@@ -128,12 +141,15 @@ impl Job<'_> {
                 }
                 let queries = &queries[(task.rows.start + tile.start) * dim..];
                 let visible = &clipped[..tile.len()];
+                let rows = (task.rows.start + tile.start..task.rows.start + tile.end)
+                    .filter(|_| !self.bias.is_empty());
+                let biases = Vec::from_iter(rows.map(|row| self.bias(task, row, base)));
                 macro_rules! tile_of_height {
                     ($($rows:literal)*) => {
                         match tile.len() {
                             $($rows => s.enable(
                                 #[inline(always)]
-                                || pages.attend::<S, $rows>(s, queries, visible, scores, &mut latest),
+                                || pages.attend::<S, $rows>(s, queries, (visible, &biases), scores, &mut latest),
                             ),)*
                             _ => unreachable!("the tile is too high"),
                         }
@@ -229,7 +245,22 @@ impl Kernels {
         sequences: &[Sequence],
         reaches: &[usize],
         attention: &Attention,
-        Variant { sinks, queries_only }: Variant,
+        variant: Variant,
+    ) -> Vec<f32> {
+        self.attend_biased(qkv, cache, sequences, reaches, attention, (variant, &[]))
+    }
+
+    /// As [`Self::attend_reaching`], with a relative position bias unless that is empty. It has an odd number of
+    /// values for each head, which are added to scores by how far the key is past the query. The middle one is
+    /// for the query's own position, and the outer ones also serve all keys beyond them.
+    pub fn attend_biased(
+        &self,
+        qkv: &[f32],
+        cache: &mut KvCache,
+        sequences: &[Sequence],
+        reaches: &[usize],
+        attention: &Attention,
+        (Variant { sinks, queries_only }, bias): (Variant, &[f32]),
     ) -> Vec<f32> {
         let (heads, kv_heads, dim) = (attention.heads, cache.layout.kv_heads, cache.layout.head_dim);
         let tokens: usize = sequences.iter().map(|sequence| sequence.len).sum();
@@ -248,7 +279,7 @@ impl Kernels {
         }
         let queries = self.store(qkv, cache, sequences, attention, stored_heads);
         let (group, window) = (heads / kv_heads, attention.window.unwrap_or(usize::MAX));
-        let job = Job { queries: &queries, cache, tokens, group, window, sinks };
+        let job = Job { queries: &queries, cache, tokens, group, window, sinks, bias };
 
         let (mut tasks, mut first_token) = (Vec::new(), 0);
         for (index, sequence) in sequences.iter().enumerate() {

@@ -60,6 +60,27 @@ impl Partials {
     }
 }
 
+/// One row's relative position bias.
+pub(super) struct Bias<'a> {
+    pub table: &'a [f32],
+    /// The index for the segment's first key, which may lie outside the table.
+    pub first: isize,
+}
+
+impl Bias<'_> {
+    /// `scores` begin at key `origin` of the segment.
+    #[inline(always)]
+    fn add_to(&self, scores: &mut [f32], origin: usize) {
+        let (table, first) = (self.table, self.first + origin as isize);
+        let (before, rest) = scores.split_at_mut((-first).clamp(0, scores.len() as isize) as usize);
+        let inside = &table[first.clamp(0, table.len() as isize) as usize..];
+        let (within, after) = rest.split_at_mut(inside.len().min(rest.len()));
+        before.iter_mut().for_each(|score| *score += table[0]);
+        within.iter_mut().zip(inside).for_each(|(score, bias)| *score += bias);
+        after.iter_mut().for_each(|score| *score += table[table.len() - 1]);
+    }
+}
+
 /// The pages of one KV head of one sequence that a segment lies in. `L` is a line of the cache's element.
 pub(super) struct Pages<'a, L> {
     cache: &'a KvCache,
@@ -91,7 +112,7 @@ impl<'a, L: Line> Pages<'a, L> {
         &self,
         s: S,
         queries: &[f32],
-        visible: &[Range<usize>],
+        (visible, biases): (&[Range<usize>], &[Bias]),
         scores: &mut [f32],
         out: &mut Partials,
     ) {
@@ -109,10 +130,14 @@ impl<'a, L: Line> Pages<'a, L> {
 
         let parts = self.cache.layout.element.parts().unwrap_or(1.0);
         let sizes = || self.pages[first..end].iter().map_while(|page| page.sizes.first());
+        let mut biases = biases.iter();
         for ((scores, range), peak) in scores.chunks_exact_mut(SEGMENT).zip(visible).zip(&mut out.peaks) {
             let scores = &mut scores[..(end - first) * BLOCK_TOKENS];
             for (scores, [keys, _]) in scores.chunks_exact_mut(BLOCK_TOKENS).zip(sizes()) {
                 rescale(s, scores, keys, parts);
+            }
+            if let Some(bias) = biases.next() {
+                bias.add_to(scores, origin);
             }
             *peak = match range.is_empty() {
                 true => (f32::NEG_INFINITY, 0.0),

@@ -8,6 +8,7 @@ pub(crate) mod dense;
 mod format;
 mod fp8;
 mod inputs;
+mod low_rank;
 mod pack;
 mod panel;
 mod quantize;
@@ -21,6 +22,7 @@ use std::ops::Range;
 
 pub use format::{Coded, CodedRow, Codes, Format, Layout, Offsets, PADDING};
 pub use inputs::ActivationBits;
+pub use low_rank::LowRank;
 pub use pack::{PackedMatrix, Quantization, SectionParts, Weights};
 pub use panel::{PanelMap, pack_panel};
 pub use quantize::Quantizer;

@@ -9,7 +9,7 @@ use crate::layout::Place;
 use crate::model::builder::{Builder, values_of};
 use crate::model::step::{Context, Step};
 use crate::ops::{Attention, Linear};
-use crate::weights::Part;
+use crate::weights::{Part, Region};
 
 struct SelfAttention {
     config: AttentionConfig,
@@ -30,6 +30,7 @@ pub fn load(builder: Builder, path: &str, config: AttentionConfig, place: Place)
     let keys = (config.kv_heads * head_dim, values_of(&heads.kv, head_dim));
     let projected = (queries.0 * (1 + usize::from(config.gated)), queries.1.clone());
     let qkv = [("q_proj", projected), ("k_proj", keys.clone()), ("v_proj", keys)];
+    let sizes = qkv.each_ref().map(|(name, (outputs, _))| (*name, *outputs));
     let mut parts = Vec::from(builder.parts(path, "qkv_proj", qkv));
 
     let stores = config.shared_with.is_none();
@@ -49,7 +50,11 @@ pub fn load(builder: Builder, path: &str, config: AttentionConfig, place: Place)
     if config.gated {
         parts.splice(..1, halves(0));
     }
-    let gate = || loader.column_parallel(&Vec::from_iter(halves(1)), hidden, qkv_bias);
+    let project = |parts: &[Part]| {
+        let linear = loader.column_parallel(parts, hidden, qkv_bias)?;
+        loader.adapt(linear, &Vec::from_iter(parts.iter().filter_map(|part| unfused(part, sizes, hidden))))
+    };
+    let gate = || project(&Vec::from_iter(halves(1)));
 
     let find = |names: [&str; 2]| builder.find(&format!("{path}."), &names);
     let norm = |names| builder.norm(&find(names)?, head_dim);
@@ -64,7 +69,7 @@ pub fn load(builder: Builder, path: &str, config: AttentionConfig, place: Place)
     let attention = SelfAttention {
         config,
         place,
-        qkv: loader.column_parallel(&parts, hidden, qkv_bias)?,
+        qkv: project(&parts)?,
         qk_norm: config.qk_norm.then(qk_norm).transpose()?,
         value_norm: (config.value_norm && stores).then(|| builder.ones(head_dim)).transpose()?,
         gate: config.gated.then(gate).transpose()?,
@@ -72,6 +77,23 @@ pub fn load(builder: Builder, path: &str, config: AttentionConfig, place: Place)
     };
     let output = builder.output(&find(["o_proj", "out_proj"])?, queries, config.output_bias)?;
     Ok((Box::new(attention), output))
+}
+
+/// A GGUF may fuse the layers that transformers, and so an adapter, has apart. `sizes` are their names and outputs.
+fn unfused(Part { layer, rows, .. }: &Part, sizes: [(&str, usize); 3], inputs: usize) -> Option<Region> {
+    let (path, mut first) = (layer.strip_suffix("qkv_proj")?, rows.start);
+    for (name, outputs) in sizes {
+        if first < outputs {
+            return Some(Region::new(
+                &format!("{path}{name}"),
+                (outputs, inputs),
+                first..first + rows.len(),
+                0..inputs,
+            ));
+        }
+        first -= outputs;
+    }
+    None
 }
 
 impl Mixer for SelfAttention {
@@ -85,6 +107,7 @@ impl Mixer for SelfAttention {
             value_norm: self.value_norm.as_ref(),
             eps: context.config.norm_eps,
             sinks: self.sinks.as_ref(),
+            bias: None,
             queries_only: config.shared_with.is_some(),
         };
         let mixed = step.passes[place.pool].attend(place.layer, &self.qkv.apply(x)?, &attention)?;

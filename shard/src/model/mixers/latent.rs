@@ -11,10 +11,10 @@ use candle_core::Tensor;
 use super::{Loaded, Mixer};
 use crate::config::LatentConfig;
 use crate::layout::Place;
-use crate::model::builder::{Builder, values_of};
+use crate::model::builder::{Builder, shifted, values_of};
 use crate::model::step::{Context, Step};
 use crate::ops::{Attention, ByHead, Linear};
-use crate::weights::{Loader, Slice};
+use crate::weights::{Loader, Region, Slice};
 
 /// transformers does not give these two norms the config's value.
 const NORM_EPS: f32 = 1e-6;
@@ -72,6 +72,27 @@ fn expansions(
     ])
 }
 
+/// Likewise, with what adapters add to the one layer that transformers has for both.
+fn adapted(
+    loader: &Loader,
+    path: &str,
+    config: LatentConfig,
+    own: Range<usize>,
+) -> Result<[Vec<Box<dyn Linear>>; 2]> {
+    let [keys, values] = expansions(&loader.unquantized().unadapted(), path, config, own.clone())?;
+    let Some(adapters) = loader.adapters else { return Ok([keys, values]) };
+    let LatentConfig { heads, kv_rank, plain_dim, value_dim, .. } = config;
+    let (layer, size) = (format!("{path}.kv_b_proj"), plain_dim + value_dim);
+    let region =
+        |head, rows| Region::new(&layer, (heads * size, kv_rank), shifted(&rows, head * size), 0..kv_rank);
+    let key = |(head, base)| adapters.adapt_transposed(loader.ops, base, &region(head, 0..plain_dim));
+    let value = |(head, base)| loader.adapt(base, &[region(head, plain_dim..size)]);
+    Ok([
+        own.clone().zip(keys).map(key).collect::<Result<_>>()?,
+        own.zip(values).map(value).collect::<Result<_>>()?,
+    ])
+}
+
 pub fn load(builder: Builder, path: &str, config: LatentConfig, place: Place) -> Result<Loaded> {
     let LatentConfig { heads, query_rank, kv_rank, plain_dim, rotated_dim, value_dim, biased, .. } = config;
     let (loader, hidden) = (builder.loader, builder.config.hidden_size);
@@ -97,7 +118,7 @@ pub fn load(builder: Builder, path: &str, config: LatentConfig, place: Place) ->
         loader.picked(&name("kv_a_proj_with_mqa"), (kv_rank + rotated_dim, hidden), biased, |all| {
             rotated_first(all, kv_rank, config)
         })?;
-    let [keys, values] = expansions(&loader.unquantized(), path, config, own.clone())?;
+    let [keys, values] = adapted(loader, path, config, own.clone())?;
     let attention = LatentAttention {
         config,
         place,

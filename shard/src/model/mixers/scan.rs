@@ -14,7 +14,7 @@ use crate::model::builder::{Builder, shifted, values_of};
 use crate::model::step::{Context, Step};
 use crate::ops::{Activation, Convolution, Linear, NormPart, Rule, Scan, ScanShape};
 use crate::split::Heads;
-use crate::weights::{Loader, Slice};
+use crate::weights::{Loader, Region, Slice};
 
 struct ScanMixer {
     layer: usize,
@@ -141,13 +141,26 @@ impl<'a> Share<'a> {
 
     fn delta_net(&self) -> Result<Projections> {
         let (loader, (width, values)) = (self.loader, self.values());
-        let (qkv, output_gate) = match loader.contains(&self.name("in_proj_qkvz.weight")) {
-            true => self.grouped_projections()?,
-            false => (
-                self.rows(loader, "in_proj_qkv", self.shape.channels(), false, &self.channels(Rule::Delta))?,
-                self.rows(loader, "in_proj_z", width, false, &[values])?,
-            ),
+        let (outputs, grouped) = self.grouped_rows();
+        let apart = [
+            ("in_proj_qkv", self.shape.channels(), self.channels(Rule::Delta).into()),
+            ("in_proj_z", width, vec![values]),
+        ];
+        let project = |nth: usize| {
+            if loader.contains(&self.name("in_proj_qkvz.weight")) {
+                return self.rows(loader, "in_proj_qkvz", outputs, false, &grouped[nth]);
+            }
+            // A GGUF has them apart even where transformers, and so an adapter, has them grouped.
+            let region = |rows: &Range<_>| {
+                Region::new(&self.name("in_proj_qkvz"), (outputs, self.hidden), rows.clone(), 0..self.hidden)
+            };
+            let (layer, outputs, rows): &(_, _, Vec<_>) = &apart[nth];
+            loader.adapt(
+                self.rows(loader, layer, *outputs, false, rows)?,
+                &Vec::from_iter(grouped[nth].iter().map(region)),
+            )
         };
+        let (qkv, output_gate) = (project(0)?, project(1)?);
         Ok(Projections { qkv, gates: self.delta_gates()?, output_gate })
     }
 
@@ -160,8 +173,9 @@ impl<'a> Share<'a> {
             .map(move |head| shifted(&(0..size), head / group * stride + offset + head % group * size))
     }
 
-    /// Qwen3-Next stores `query | key | values | output gates` for each key head in turn.
-    fn grouped_projections(&self) -> Result<(Box<dyn Linear>, Box<dyn Linear>)> {
+    /// Qwen3-Next stores `query | key | values | output gates` for each key head in turn. Gives that layer's
+    /// outputs, and this rank's rows of the first three and of the last.
+    fn grouped_rows(&self) -> (usize, [Vec<Range<usize>>; 2]) {
         let ScanShape { key_heads, value_heads, key_dim, value_dim } = self.shape;
         let group = value_heads / key_heads;
         let stride = 2 * (key_dim + group * value_dim);
@@ -170,8 +184,7 @@ impl<'a> Share<'a> {
         };
         let values =
             |nth: usize| self.by_value_head(stride, 2 * key_dim + nth * group * value_dim, value_dim);
-        let rows = |rows: Vec<_>| self.rows(self.loader, "in_proj_qkvz", key_heads * stride, false, &rows);
-        Ok((rows(keys(0).chain(keys(1)).chain(values(0)).collect())?, rows(values(1).collect())?))
+        (key_heads * stride, [keys(0).chain(keys(1)).chain(values(0)).collect(), values(1).collect()])
     }
 
     fn delta_gates(&self) -> Result<Box<dyn Linear>> {

@@ -174,11 +174,17 @@ impl Step<'_> {
                 &[Strided::of(queries)?, Strided::of(&out)?],
                 &[&pages.keys, &pages.values],
                 &pages.steps.as_ref().map_or([None; 2], |steps| steps.each_ref().map(Some)),
-                &attention.sinks,
+                &[attention.sinks, attention.bias],
                 &partials,
                 &list.input,
                 &Heap,
-                &[heads, kv_heads, head_dim, window.unwrap_or(0)],
+                &[
+                    heads,
+                    kv_heads,
+                    head_dim,
+                    window.unwrap_or(0),
+                    attention.bias.map_or(0, |bias| bias.dims()[1] / 2),
+                ],
                 &[attention.scale, attention.soft_cap.unwrap_or(0.0)],
             ],
         )?;
@@ -190,8 +196,7 @@ impl Pass for Step<'_> {
     fn attend(&mut self, layer: usize, qkv: &Tensor, attention: &Attention) -> Result<Tensor> {
         let Cache { gpu, pages: Pages { layers, shape, .. } } = self.cache;
         let queries = self.rotate_and_store(&layers[layer], shape.heads, qkv, attention)?;
-        // Flash attention takes no sinks.
-        let Some(Prompts { reads, tokens }) = self.prompts.as_mut().filter(|_| attention.sinks.is_none())
+        let Some(Prompts { reads, tokens }) = self.prompts.as_mut().filter(|_| attention.suits_flash())
         else {
             return self.run(self.tasks.all, &layers[layer], &queries, attention);
         };

@@ -1,5 +1,8 @@
 //! Small computations that between them launch every kernel a model needs. Any back end can run them.
 
+use std::ops::Range;
+use std::rc::Rc;
+
 use anyhow::Result;
 use candle_core::{DType, Tensor};
 use tengen_kernels::{Coded, CodedRow, Codes, Element, Format, Layout, Offsets, PADDING};
@@ -7,19 +10,21 @@ use tengen_proto::{BLOCK_TOKENS, BlockId};
 
 use crate::elements;
 use crate::ops::{
-    Activation, AddNorm, Attention, Axis, Clamp, Convolution, Gate, KvKind, KvShape, Linear, Mlp, NormPart,
-    Ops, Position, Rotary, Router, Routing, Rule, Scan, Sequence, Span, StateShape, Weights,
+    Activation, Adapted, AddNorm, Attention, Axis, Clamp, Convolution, Gate, KvKind, KvShape, Linear, Mlp,
+    NormPart, Ops, Position, Rotary, Router, Routing, Rule, Scan, Selection, Sequence, Span, StateShape,
+    Update, Weights,
 };
 
 /// The sizes of a model that decide which kernels it launches.
 #[derive(Default)]
 pub struct Shapes {
     pub pools: Vec<KvShape>,
-    /// The vision tower's heads.
+    /// The heads of a vision tower or of a text encoder.
     pub tower: Option<KvShape>,
     pub states: Option<StateShape>,
     pub routings: Vec<Routing>,
     pub quantized: bool,
+    pub adapters: bool,
 }
 
 pub type Run = Box<dyn Fn(&mut Case) -> Result<Vec<Tensor>>>;
@@ -37,6 +42,9 @@ impl Shapes {
         ];
         if self.quantized {
             cases.push(("quantized matmul", Box::new(|case| case.quantized_products())));
+        }
+        if self.adapters {
+            cases.push(("LoRA", Box::new(|case| case.adapters())));
         }
         cases.extend(self.pools.iter().map(|&shape| {
             ("attention", Box::new(move |case: &mut Case| case.attention(shape, SPLIT_CONTEXT)) as Run)
@@ -252,6 +260,43 @@ impl<'a> Case<'a> {
         [1, (17 * experts).div_ceil(chosen)].into_iter().map(run).collect()
     }
 
+    /// A layer that the first of three adapters changes in two places, and the last in one.
+    fn adapted(
+        &mut self,
+        outputs: usize,
+        inputs: usize,
+        selection: &Rc<Selection>,
+    ) -> Result<Box<dyn Linear>> {
+        let mut update = |rank: usize, outputs: Range<usize>| {
+            let down = self.values(rank * inputs).into_iter().map(|weight| weight / 8.0).collect();
+            Update { down, up: self.values(outputs.len() * rank), outputs }
+        };
+        let updates =
+            [vec![update(3, 0..5), update(8, 7..outputs)], Vec::new(), vec![update(16, 0..outputs)]];
+        let updates = self.ops.low_rank(&updates, outputs)?;
+        Ok(Box::new(Adapted { base: self.linear(outputs, inputs)?, updates, selection: selection.clone() }))
+    }
+
+    fn adapters(&mut self) -> Result<Vec<Tensor>> {
+        let (selection, inputs) = (Rc::new(Selection::default()), 268);
+        let (x, linear) = (self.tensor(&[5, inputs])?, self.adapted(40, inputs, &selection)?);
+        let heads = self.ops.by_head(vec![self.linear(16, 24)?, self.adapted(16, 24, &selection)?])?;
+        let mlp = |_| {
+            let (gate_up, down) = (self.adapted(16, 24, &selection)?, self.adapted(24, 8, &selection)?);
+            Ok(Mlp { gate_up, gate: GATES[0], down })
+        };
+        let mlps = (0..3).map(mlp).collect::<Result<_>>()?;
+        let routing = Routing { experts: 3, chosen: 2, width: 8, normalized: true, groups: None };
+        let experts = self.ops.experts(Router { routing, bias: Vec::new(), scales: None }, mlps)?;
+        selection.set(self.ops, vec![1, 0, 3, 2, 1]);
+        Ok(vec![
+            linear.apply_unrounded(&x)?,
+            self.ops.gated(&*linear, &x, GATES[0])?,
+            heads.apply(&self.tensor(&[10, 24])?)?,
+            experts.apply(self.ops, &self.floats(&[5, 3])?, &self.tensor(&[5, 24])?)?,
+        ])
+    }
+
     /// Prompts, and then decoding beside another prompt: plainly, and then with every option.
     pub fn attention(&mut self, shape: KvShape, context: usize) -> Result<Vec<Tensor>> {
         let (KvShape { head_dim, kind, .. }, kv_heads) = (shape, shape.kv_heads.min(2));
@@ -337,7 +382,11 @@ impl<'a> Case<'a> {
         let some = [Sequence { start: 25, len: 19, ..whole[0] }, Sequence { len: 10, ..whole[1] }];
         let (queries, attention) =
             (self.tensor(&[29, heads * head_dim])?, Attention { queries_only: true, ..attention });
-        Ok(vec![cache.begin(&some, &[])?.attend(0, &queries, &attention)?])
+        let (bias, mut pass) = (self.floats(&[heads, 9])?, cache.begin(&some, &[])?);
+        [attention, Attention { bias: Some(&bias), ..attention }]
+            .iter()
+            .map(|attention| pass.attend(0, &queries, attention))
+            .collect()
     }
 
     /// Through copies of states, and tokens that are not committed.

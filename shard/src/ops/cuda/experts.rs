@@ -82,7 +82,7 @@ impl Experts for RoutedOnGpu {
             Kernel { name: "sort_choices", dtype, grid: [1, 1], threads: experts.next_multiple_of(WARP) };
         gpu.launch(sort, &[&choices, &sorted, &[rows, even.tile_rows, tiles]])?;
 
-        let tiling = Tiling { tiles, group: chosen, sorted: Some(&sorted), ..even };
+        let tiling = Tiling { tiles, group: chosen, sorted: Some(&sorted), choices: Some(&choices), ..even };
         let inner = self.gate_up.multiply(x, Some(self.gate), tiling)?;
         let outputs = self.down.multiply(&inner, None, Tiling { group: 1, ..tiling })?;
         let out = gpu.tensor((tokens, width), dtype)?;

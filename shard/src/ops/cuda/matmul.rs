@@ -10,9 +10,10 @@ use tengen_cuda::{Argument, Buffer, Gpu, Kernel, Strided};
 use tengen_kernels::{PANEL, SectionParts};
 
 use super::Cuda;
+use super::low_rank::StackedUpdates;
 use super::panels::Panels;
 use super::rowwise::{self, Function, PACK, Pointwise, WARP};
-use crate::ops::{Bias, ByHead, Gate, Linear, Ops, Tokens, Weights};
+use crate::ops::{Adapted, Bias, ByHead, Gate, Linear, Ops, Tokens, Weights};
 
 /// The most rows for our own kernel. Each 8 of them cost half as many loads again as the weights do.
 const FEW_ROWS: usize = 16;
@@ -67,7 +68,9 @@ impl Matrix {
         Ok(matrix)
     }
 
+    /// Of an adapted layer, the base.
     pub fn of(linear: &dyn Linear) -> Result<&Self> {
+        let linear = Adapted::of(linear).map_or(linear, |adapted| &*adapted.base);
         (linear as &dyn Any).downcast_ref().context("the layer was loaded by another back end")
     }
 
@@ -108,7 +111,7 @@ impl Matrix {
         self.gated(whole, gate)
     }
 
-    fn gated(&self, out: Tensor, gate: Option<Gate>) -> Result<Tensor> {
+    pub fn gated(&self, out: Tensor, gate: Option<Gate>) -> Result<Tensor> {
         let Some(gate) = gate else { return Ok(out) };
         let halves = out.chunk(2, 1)?;
         Pointwise { function: gate.into(), ..Pointwise::of(&halves[0], Some(&halves[1])) }.run(&self.gpu)
@@ -240,6 +243,8 @@ pub struct Tiling<'a> {
     pub crowded: bool,
     /// The experts' tiles and the order of their rows.
     pub sorted: Option<&'a [Tensor; 2]>,
+    /// The expert of each row.
+    pub choices: Option<&'a Tensor>,
 }
 
 impl Tiling<'_> {
@@ -248,7 +253,15 @@ impl Tiling<'_> {
         let each = rows.div_ceil(matrices);
         let tile_rows = if each <= 8 { 8 } else { 32 };
         let tiles = each.div_ceil(tile_rows) * matrices;
-        Self { rows, group: matrices, tile_rows, tiles, crowded: each > FEW_ROWS, sorted: None }
+        Self {
+            rows,
+            group: matrices,
+            tile_rows,
+            tiles,
+            crowded: each > FEW_ROWS,
+            sorted: None,
+            choices: None,
+        }
     }
 }
 
@@ -257,6 +270,7 @@ pub struct Stack {
     linears: Vec<Box<dyn Linear>>,
     /// One for each section.
     tables: Vec<Tensor>,
+    updates: Option<StackedUpdates>,
 }
 
 impl Stack {
@@ -279,11 +293,20 @@ impl Stack {
             }
         }
         let tables = tables.into_iter().map(|words| Tensor::new(words, gpu.device()));
-        Ok(Self { tables: tables.collect::<Result<_, _>>()?, linears })
+        Ok(Self {
+            tables: tables.collect::<Result<_, _>>()?,
+            updates: StackedUpdates::of(gpu, &linears)?,
+            linears,
+        })
     }
 
     pub fn multiply(&self, x: &Tensor, gate: Option<Gate>, tiling: Tiling) -> Result<Tensor> {
-        Matrix::of(&*self.linears[0])?.product(x, gate, tiling, &self.tables, x.dtype())
+        let first = Matrix::of(&*self.linears[0])?;
+        let product = |gate| first.product(x, gate, tiling, &self.tables, x.dtype());
+        let Some(updates) = &self.updates else { return product(gate) };
+        let out = product(None)?;
+        updates.add(&first.gpu, x, &out, tiling.choices)?;
+        first.gated(out, gate)
     }
 }
 

@@ -4,6 +4,7 @@ mod attention;
 mod cases;
 mod check;
 mod experts;
+mod low_rank;
 mod matmul;
 mod panels;
 mod rowwise;
@@ -22,15 +23,18 @@ use self::attention::Cache;
 pub use self::cases::{SPLIT_CONTEXT, Shapes};
 pub use self::check::{check_flash, check_kernels};
 use self::experts::RoutedOnGpu;
+use self::low_rank::Updates;
 use self::matmul::{Matrix, Stack};
 pub use self::rowwise::spread;
 use self::rowwise::{Function, Pointwise};
 use self::states::CudaStates;
 pub use self::tasks::most_heap_words;
+use super::lora::Factors;
 use super::portable::Portable;
 use super::{
-    Activation, AddNorm, Bias, ByHead, CHEAP_TOKENS_ON_GPU, Capabilities, Experts, Gate, KvCache, KvShape,
-    Linear, Mlp, NormPart, Ops, Residual, Router, StateShape, States, Tokens, Weights,
+    Activation, Adapted, AddNorm, Bias, ByHead, CHEAP_TOKENS_ON_GPU, Capabilities, Experts, Gate, KvCache,
+    KvShape, Linear, LowRank, Mlp, NormPart, Ops, Residual, Router, StateShape, States, Tokens, Update,
+    Weights,
 };
 
 pub struct Cuda {
@@ -60,6 +64,10 @@ impl Ops for Cuda {
 
     fn linear(&self, parts: &[Weights], bias: Bias) -> Result<Box<dyn Linear>> {
         Ok(Box::new(Matrix::new(self, parts, bias)?))
+    }
+
+    fn low_rank(&self, updates: &[Vec<Update>], outputs: usize) -> Result<Box<dyn LowRank>> {
+        Ok(Box::new(Updates::new(&self.gpu, Factors::new(self, updates, outputs)?)?))
     }
 
     fn by_head(&self, linears: Vec<Box<dyn Linear>>) -> Result<Box<dyn ByHead>> {
@@ -154,7 +162,11 @@ impl Ops for Cuda {
     }
 
     fn gated(&self, gate_up: &dyn Linear, x: &Tensor, gate: Gate) -> Result<Tensor> {
-        Matrix::of(gate_up)?.multiply(x, Some(gate))
+        let matrix = Matrix::of(gate_up)?;
+        match Adapted::of(gate_up) {
+            Some(adapted) => matrix.gated(adapted.apply(x)?, Some(gate)),
+            None => matrix.multiply(x, Some(gate)),
+        }
     }
 
     fn weighted_sums(&self, parts: &[Tensor], terms: &[(f32, u32)], each: usize) -> Result<Tensor> {

@@ -169,6 +169,7 @@ mod emulator {
             states: Some(states(1, 1, key_dim, 4, 2)),
             routings: vec![routing(4, 2, true, None)],
             quantized: head_dim == 12,
+            adapters: head_dim == 16,
         });
         assert_eq!(unnoticed(source_lines().into_iter().filter_map(name).collect(), &shapes), [""; 0]);
     }

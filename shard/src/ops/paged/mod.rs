@@ -154,7 +154,7 @@ impl Reads<'_> {
         let (pages, KvShape { heads, window, .. }) = (&self.pages.layers[layer], self.pages.shape);
         let window_left = varlen::window_left(window);
         #[cfg(feature = "flash-attn")]
-        if let (Some(flash), None) = (&self.flash, attention.sinks) {
+        if let (Some(flash), true) = (&self.flash, attention.suits_flash()) {
             return flash.attend(queries, pages, attention, window_left);
         }
         let plain = match &mut self.plain {

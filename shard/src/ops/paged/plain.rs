@@ -31,6 +31,8 @@ struct Tile {
     sources: Tensor,
     /// `(runs, 1, 1, queries, keys)`: 1 where the query sees the key.
     visible: Tensor,
+    /// For each run, how far its first query is past its first key.
+    leads: Vec<usize>,
 }
 
 /// Consecutive queries of one sequence.
@@ -93,7 +95,12 @@ impl Plain {
             let tokens = token..token + runs.len() * queries;
             token = tokens.end;
             let visible = Tensor::from_vec(visible, (runs.len(), 1, 1, queries, keys), pages.device())?;
-            Ok(Tile { tokens, sources: Tensor::new(sources, pages.device())?, visible })
+            Ok(Tile {
+                tokens,
+                sources: Tensor::new(sources, pages.device())?,
+                visible,
+                leads: runs.iter().map(|run| run.queries.start - run.keys.start).collect(),
+            })
         };
         let minus_infinity = Tensor::new(f32::NEG_INFINITY, pages.device())?;
         Ok(Self { tiles: tiles.iter().map(tile).collect::<Result<_>>()?, minus_infinity })
@@ -134,6 +141,17 @@ impl Plain {
         let mut scores = queries.matmul(&fetch(&pages.keys, 0)?.t()?)?.reshape(shape)?;
         if let Some(cap) = attention.soft_cap.map(f64::from) {
             scores = ((scores / cap)?.tanh()? * cap)?;
+        }
+        if let Some(bias) = attention.bias {
+            let reach = bias.dim(1)? / 2;
+            let positions = tile.leads.iter().flat_map(|lead| *lead..lead + count);
+            let index = |position| {
+                (0..keys).map(move |key| (key + reach).saturating_sub(position).min(2 * reach) as u32)
+            };
+            let added =
+                bias.index_select(&Tensor::from_iter(positions.flat_map(index), bias.device())?, 1)?;
+            scores =
+                (scores + added.reshape((heads, runs, count, keys))?.transpose(0, 1)?.reshape(shape)?)?;
         }
         let visible = tile.visible.broadcast_as(shape)?;
         let scores = visible.where_cond(&scores, &self.minus_infinity.broadcast_as(shape)?)?;

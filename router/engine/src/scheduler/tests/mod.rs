@@ -47,7 +47,7 @@ fn request(theme: u32, length: usize, max_tokens: usize) -> Request {
         |position: u32| (position * position / 7 + theme * (position + 1) + theme / 24) % shard::VOCABULARY;
     let prompt = Arc::new((0..length as u32).map(word).collect());
     let (images, eos_ids, owner, salt) = Default::default();
-    Request { prompt, images, max_tokens, eos_ids, score_prompt: false, owner, salt, preamble: 0 }
+    Request { prompt, images, max_tokens, eos_ids, score_prompt: false, owner, salt, preamble: 0, adapter: 0 }
 }
 
 fn owner(caller: u64, call: u64) -> Owner {
