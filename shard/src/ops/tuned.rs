@@ -99,9 +99,10 @@ impl Ops for Tuned {
     }
 
     fn low_rank(&self, updates: &[Vec<Update>], _: usize) -> Result<Box<dyn LowRank>> {
-        let pack = |update: &Update| kernels::LowRank::new(&update.down, &update.up, update.outputs.clone());
+        let pack =
+            |update: &Update| self.kernels.pack_low_rank(&update.down, &update.up, update.outputs.clone());
         let by_adapter =
-            (self as &dyn Ops).map(updates.len(), |index| updates[index].iter().map(pack).collect());
+            updates.iter().map(|updates| updates.iter().map(pack).collect()).collect::<Result<_, _>>()?;
         Ok(Box::new(PackedUpdates { kernels: self.kernels.clone(), by_adapter }))
     }
 

@@ -2,17 +2,18 @@
 
 use std::array::from_fn;
 use std::ops::Range;
+use std::sync::PoisonError;
 
-use super::chunked::Vector;
 use super::dense::{I16, Operands};
 use super::{PANEL, Prefetch, TILE_ROWS, even_pieces};
 use crate::Kernels;
+use crate::memory::{CACHE_LINE, OutOfMemory, Region};
 use crate::output::SharedMut;
 use crate::simd::{Simd, math, with_simd};
 
 const TASK_ROWS: usize = 4 * TILE_ROWS;
 /// How far ahead a tile prefetches, in lines.
-const LOOKAHEAD: usize = 64;
+const LOOKAHEAD: usize = 128;
 /// A panel begins with a scale for each of its outputs, which take this many lines.
 const SCALE_LINES: usize = 2;
 
@@ -23,12 +24,17 @@ pub struct LowRank {
     outputs: Range<usize>,
     /// The panels of `down` and then those of `up`. Reading them is the cost, so a weight is an integer of 16
     /// bits, which loses far less than `f16` would.
-    lines: Vec<Vector>,
+    lines: Region,
 }
 
-impl LowRank {
-    /// `down` is `[rank, inputs]`, and `up` is `[outputs.len(), rank]`.
-    pub fn new(down: &[f32], up: &[f32], outputs: Range<usize>) -> Self {
+impl Kernels {
+    /// Updates that are packed one after another lie end to end, so a task prefetches for the next. `down` is `[rank, inputs]`, and `up` is `[outputs.len(), rank]`.
+    pub fn pack_low_rank(
+        &self,
+        down: &[f32],
+        up: &[f32],
+        outputs: Range<usize>,
+    ) -> Result<LowRank, OutOfMemory> {
         let rank = up.len() / outputs.len();
         assert!(
             rank * outputs.len() == up.len() && down.len().is_multiple_of(rank),
@@ -49,11 +55,14 @@ impl LowRank {
                 lines.extend((0..depth).map(|input| from_fn(|lane| level(lane, input))));
             }
         }
-        let mut aligned = vec![Vector([0.0; PANEL]); lines.len().div_ceil(2)];
-        bytemuck::cast_slice_mut(&mut aligned)[..lines.len()].copy_from_slice(&lines);
-        Self { rank, inputs, outputs, lines: aligned }
+        let bytes: &[u8] = bytemuck::cast_slice(&lines);
+        let mut lines = self.arena.lock().unwrap_or_else(PoisonError::into_inner).take(bytes.len())?;
+        lines.bytes_mut()[..bytes.len()].copy_from_slice(bytes);
+        Ok(LowRank { rank, inputs, outputs, lines })
     }
+}
 
+impl LowRank {
     /// # Safety
     /// No other task may have its outputs of these rows.
     #[inline(always)]
@@ -65,7 +74,7 @@ impl LowRank {
     ) {
         let panels = self.rank.div_ceil(PANEL);
         let (down, up) =
-            bytemuck::cast_slice::<_, I16>(&self.lines).split_at(panels * (SCALE_LINES + self.inputs));
+            bytemuck::cast_slice::<_, I16>(self.lines.bytes()).split_at(panels * (SCALE_LINES + self.inputs));
         let mut hidden = vec![[0.0; PANEL]; ROWS * panels];
         for (panel, lines) in down.chunks_exact(SCALE_LINES + self.inputs).enumerate() {
             for (row, [sums]) in product::<S, ROWS>(s, x, self.inputs, lines).into_iter().enumerate() {
@@ -98,6 +107,7 @@ fn product<S: Simd, const ROWS: usize>(
     panel: &[I16],
 ) -> [[S::Floats; 1]; ROWS] {
     let ((scales, panels), mut sums) = (panel.split_at(SCALE_LINES), [[s.splat(0.0)]; ROWS]);
+    s.prefetch(scales.as_ptr().wrapping_add(LOOKAHEAD).cast());
     let prefetch = Prefetch::run(panels.as_ptr().wrapping_add(LOOKAHEAD).cast(), 1, 1);
     Operands { x, stride, panels }.accumulate(s, &mut sums, prefetch);
     let scales = s.load(&bytemuck::cast([scales[0], scales[1]]));
@@ -127,6 +137,13 @@ impl Kernels {
         let out = (&SharedMut::new(out), width);
         self.pool.run(tasks.len(), &|index| {
             let (update, rows) = tasks[index];
+            with_simd!(self.isa, |s| update
+                .lines
+                .bytes()
+                .iter()
+                .take(LOOKAHEAD * size_of::<I16>())
+                .step_by(CACHE_LINE)
+                .for_each(|byte| s.prefetch(byte)));
             for tile in even_pieces(0..rows.len(), TILE_ROWS) {
                 let rows = &rows[tile];
                 let mut own = Vec::with_capacity(rows.len() * update.inputs);
