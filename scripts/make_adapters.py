@@ -1,6 +1,6 @@
-"""Writes random LoRA adapters for the tiny checkpoints, with PEFT's answers. Needs torch, transformers and peft.
+"""Writes random LoRA adapters for the tiny checkpoints, with PEFT's answers.
 
-Name some adapters to write only those.
+Needs torch, transformers and peft. Name some adapters to write only those.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Writes tiny random embedding models and rerankers, with sentence-transformers' results for them and for real ones.
+"""Writes tiny embedding models and rerankers, with sentence-transformers' results for them and real ones.
 
 Needs torch and sentence-transformers. Name some models to record only those.
 """

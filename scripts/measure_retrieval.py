@@ -1,4 +1,4 @@
-"""Times a running server's embeddings against sentence-transformers in this process, and a chat stream beside them.
+"""Times a running server's embeddings against sentence-transformers, and a chat stream beside them.
 
 Usage: python scripts/measure_retrieval.py URL MODEL [--rounds N] [--stream]
 

@@ -14,9 +14,9 @@ VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @functools.cache
-def serve(model: str) -> str:
+def serve(model: str, *more: str) -> str:
     """Starts a server that lasts until the tests end, and gives its URL."""
-    flags = ["--model-id", model, "--port", "0", "--drain-delay", "0", "--image-detail", "low"]
+    flags = ["--model-id", model, "--port", "0", "--drain-delay", "0", "--image-detail", "low", *more]
     server = subprocess.Popen([os.environ["TENGEN_BINARY"], *flags], stderr=subprocess.PIPE, text=True)
     unittest.enterModuleContext(server)
     assert server.stderr is not None

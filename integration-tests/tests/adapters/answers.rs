@@ -72,18 +72,22 @@ fn adapters_match_peft_over_a_gguf() {
     }
 }
 
-#[test]
-fn a_quantized_base_keeps_what_an_adapter_changes() {
+fn check_quantized(server: &Client) {
     let mean = |errors: Vec<f64>| errors.iter().sum::<f64>() / errors.len() as f64;
-    let server = launch(fixture("tiny-llama"), &LLAMA).args(["--quantize=q8", "--num-shard=2"]).start();
+
     for name in LLAMA {
         let case = recorded(adapter(name).join("reference.jsonl")).pop().unwrap();
-        let (adapted, base) = (mean(scoring_errors(&server, name)), mean(prompt_errors(&server, &case)));
+        let (adapted, base) = (mean(scoring_errors(server, name)), mean(prompt_errors(server, &case)));
         assert!(
             adapted < 0.05 && base > 5.0 * adapted,
             "{name} is off by {adapted}, and the base model by {base}"
         );
     }
+}
+
+#[test]
+fn a_quantized_base_keeps_what_an_adapter_changes() {
+    check_quantized(&launch(fixture("tiny-llama"), &LLAMA).args(["--quantize=q8", "--num-shard=2"]).start());
 }
 
 #[cfg(any(feature = "cuda", feature = "cuda-emulation"))]
@@ -96,6 +100,27 @@ fn adapters_match_peft_on_a_gpu() {
         check(&server, names, "GPU");
         server.assert_no_fallback();
     }
+}
+
+/// bfloat16 holds a logit near 8 to within 0.03, and every layer rounds as much again.
+#[cfg(any(feature = "cuda", feature = "cuda-emulation"))]
+#[test]
+fn a_gpu_runs_adapters_in_16_bits_over_quantized_weights() {
+    let launch = launch(fixture("tiny-llama"), &LLAMA).on_gpu("bfloat16");
+    let server = launch.args(["--quantize=q8", "--max-batch-prefill-tokens=512"]).start();
+    check_quantized(&server);
+    // A prompt of this size takes cuBLAS, and its beginning alone takes our kernels.
+    let score = |count: usize| {
+        let ids = Vec::from_iter((0..count).map(|index| 3 + index * 7 % 390));
+        let body = json!({"model": LLAMA[1], "prompt": ids, "max_tokens": 0, "echo": true, "logprobs": 0, "cache_salt": count.to_string()});
+        server.post("/v1/completions", &body).ok()["choices"][0]["logprobs"]["token_logprobs"].take()
+    };
+    let (long, short) = (score(300), score(30));
+    assert!(
+        (1..30).all(|at| (long[at].as_f64().unwrap() - short[at].as_f64().unwrap()).abs() < 0.2),
+        "{long} {short}"
+    );
+    server.assert_no_fallback();
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod attention;
 mod elementwise;
+mod low_rank;
 mod matmul;
 mod recorded;
 mod recurrent;
