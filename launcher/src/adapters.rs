@@ -10,9 +10,25 @@ use crate::model::{Model, ModelOptions, is_hub_id, split_revision, template_of};
 
 const MAX_ADAPTERS: usize = 256;
 const MAX_NAME_BYTES: usize = 1024;
-/// In a repository's name, what follows one of these says how the model is stored, and not which it is.
-const FORMAT_WORDS: [&str; 12] =
-    ["awq", "bf16", "bnb", "fp16", "fp8", "gguf", "gptq", "hf", "quantized", "unsloth", "4bit", "8bit"];
+/// In a repository's name, these say how the model is stored or who published it, and not which it is.
+const IDLE_WORDS: [&str; 16] = [
+    "4bit",
+    "8bit",
+    "awq",
+    "bf16",
+    "bnb",
+    "dynamic",
+    "fp16",
+    "fp8",
+    "gguf",
+    "gptq",
+    "hf",
+    "int4",
+    "int8",
+    "meta",
+    "quantized",
+    "unsloth",
+];
 
 #[derive(clap::Args, Clone)]
 pub struct AdapterOptions {
@@ -102,7 +118,7 @@ fn check_base(name: &str, folder: &Path, served: &str, files: &Path) -> Result<(
     let [theirs, ours] = [&trained, served].map(hub_name);
     let [first, second] =
         [(&theirs, &*trained), (&ours, served)].map(|(on_hub, id)| stem(on_hub.as_deref().unwrap_or(id)));
-    if first.ends_with(&second) || second.ends_with(&first) {
+    if first == second {
         return Ok(());
     }
     let is_quantized =
@@ -126,8 +142,10 @@ fn hub_name(id: &str) -> Option<String> {
 /// The words of a name's last part that say which model it is.
 fn stem(id: &str) -> Vec<String> {
     let last = id.rsplit('/').find(|part| !part.is_empty()).unwrap_or_default().to_lowercase();
-    last.split(['-', '_', '.', ':'])
-        .take_while(|word| !FORMAT_WORDS.contains(word))
-        .map(String::from)
-        .collect()
+    // The rest of a GGUF's name, from a word such as Q4, is its type.
+    let is_type = |word: &&str| {
+        word.trim_start_matches('i').strip_prefix('q').is_some_and(|bits| bits.parse::<u8>().is_ok())
+    };
+    let words = last.split(['-', '_', '.', ':']).take_while(|word| !is_type(word));
+    words.filter(|word| !IDLE_WORDS.contains(word)).map(String::from).collect()
 }

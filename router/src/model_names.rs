@@ -101,7 +101,9 @@ impl ModelNames {
     }
 
     fn adapter_named(&self, name: &str) -> Option<u32> {
-        self.adapters.iter().position(|known| known == name).map(|index| index as u32 + 1)
+        let own = (self.default_adapter > 0 && self.own().iter().any(|own| own == name))
+            .then_some(self.default_adapter);
+        self.adapters.iter().position(|known| known == name).map(|index| index as u32 + 1).or(own)
     }
 
     /// The adapter that a request for generated text takes, counted from 1, or 0 for the base model.

@@ -105,10 +105,17 @@ fn adapters_match_peft_on_a_gpu() {
 /// bfloat16 holds a logit near 8 to within 0.03, and every layer rounds as much again.
 #[cfg(any(feature = "cuda", feature = "cuda-emulation"))]
 #[test]
-fn a_gpu_runs_adapters_in_16_bits_over_quantized_weights() {
-    let launch = launch(fixture("tiny-llama"), &LLAMA).on_gpu("bfloat16");
-    let server = launch.args(["--quantize=q8", "--max-batch-prefill-tokens=512"]).start();
-    check_quantized(&server);
+fn a_gpu_runs_adapters_in_16_bits_and_over_quantized_weights() {
+    let start = |dtype, flag| launch(fixture("tiny-llama"), &LLAMA).on_gpu(dtype).args([flag]).start();
+    let quantized = start("float16", "--quantize=q8");
+    check_quantized(&quantized);
+    quantized.assert_no_fallback();
+
+    let server = start("bfloat16", "--max-batch-prefill-tokens=512");
+    for name in LLAMA {
+        let largest = scoring_errors(&server, name).into_iter().fold(0.0, f64::max);
+        assert!(largest < 0.2, "{name} is off by {largest}");
+    }
     // A prompt of this size takes cuBLAS, and its beginning alone takes our kernels.
     let score = |count: usize| {
         let ids = Vec::from_iter((0..count).map(|index| 3 + index * 7 % 390));

@@ -56,6 +56,14 @@ fn every_dialect_chooses_an_adapter_and_none_falls_back_to_the_base() {
     };
     assert_eq!(generate("llama-patterns").ok()["generated_text"].as_str().unwrap().trim(), case.text.trim());
     generate("base").refused(422, &["parameters.adapter_id"]);
+    let beside = |choice| {
+        server.post(
+            "/generate",
+            &with(json!({"inputs": prompt, "parameters": {"max_new_tokens": most}}), choice),
+        )
+    };
+    assert_eq!(beside(json!({"model": "llama-patterns"})).ok(), generate("llama-patterns").ok());
+    beside(json!({"adapter_id": "typo"})).refused(422, &["adapter_id", "typo"]);
 
     let listed = |path, list: &str, field: &str| {
         Vec::from_iter(

@@ -72,12 +72,17 @@ fn the_wrong_base_model_is_refused() {
     ]);
     let copy = copy_model(adapter("llama-attention"));
     edit_json(&copy, "adapter_config.json", |config| {
-        config["base_model_name_or_path"] = json!("HuggingFaceTB/SmolLM2-135M")
+        config["base_model_name_or_path"] = json!("acme/Medical-SmolLM2-135M-Instruct")
     });
     with_mine(hub_model(SMOLLM2), &copy)
-        .refused(&["adapter mine", "base model \"HuggingFaceTB/SmolLM2-135M\""]);
+        .refused(&["adapter mine", "base model \"acme/Medical-SmolLM2-135M-Instruct\""]);
     // A folder may hold any model.
     with_mine(fixture("tiny-llama"), &copy).start().wait_for_log("was trained on the base model");
+    // The same name passes, and then its shapes are found wrong.
+    edit_json(&copy, "adapter_config.json", |config| {
+        config["base_model_name_or_path"] = json!("unsloth/SmolLM2-135M-Instruct-bnb-4bit")
+    });
+    with_mine(hub_model(SMOLLM2), &copy).refused(&["adapter mine", "q_proj"]);
 }
 
 #[test]

@@ -1,21 +1,25 @@
 //! The OpenAPI document, against the server that it describes.
 
 use regex::Regex;
+use tengen_integration_tests::fixture;
 
-use crate::{TINY, text};
+use crate::{TINY, text, tiny};
 
 #[test]
 fn every_documented_operation_answers_its_own_example() {
-    let api = TINY.get("/api-doc/openapi.json").ok();
+    let [embedder, reranker] =
+        ["bert", "bert-reranker"].map(|name| fixture("retrieval").join(name).display().to_string());
+    let server = tiny(&["--embedding-model", &embedder, "--rerank-model", &reranker]);
+    let api = server.get("/api-doc/openapi.json").ok();
     let paths = api["paths"].as_object().unwrap();
-    assert_eq!(paths.len(), 25);
+    assert_eq!(paths.len(), 32);
     for (path, methods) in paths {
         let reply = match methods.pointer("/post/requestBody/content/application~1json") {
             Some(body) => {
                 let schema = || api.pointer(&text(&body["schema"]["$ref"])[1..]).unwrap();
-                TINY.post(path, body.get("example").unwrap_or_else(|| &schema()["example"]))
+                server.post(path, body.get("example").unwrap_or_else(|| &schema()["example"]))
             }
-            None => TINY.get(path),
+            None => server.get(path),
         };
         assert_eq!(reply.status, 200, "{path}: {}", reply.text);
     }

@@ -64,7 +64,6 @@ fn tgi_flags_work_as_flags_and_as_variables_under_tgis_name() {
 #[test]
 fn flags_that_cannot_be_honoured_are_refused_with_a_reason() {
     let cases = [
-        ("--lora-adapters=acme/adapter", "merge"),
         ("--ngrok", "tunnels"),
         ("--ngrok-authtoken=secret", "tunnels"),
         ("--ngrok-edge=edge", "tunnels"),

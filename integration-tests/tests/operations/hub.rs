@@ -237,7 +237,7 @@ fn a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched() {
     check(Setup::new(&[]), &["--model-id", "acme/typo"], &["acme/typo", "no such model"]);
     check(Setup::new(&[]), &["--revision", "v9"], &["revision v9"]);
     check(Setup::new(&[]), &["--num-shard", "64"], &["64"]);
-    check(with("config.json", r#"{"model_type": "bert"}"#), &[], &["bert", "llama"]);
+    check(with("config.json", r#"{"model_type": "t5"}"#), &[], &["t5", "llama", "bert"]);
     check(with("model.safetensors.index.json", &index), &[], &["outside"]);
     check(without("tokenizer.json"), &[], &["tokenizer.json"]);
     check(without(WEIGHTS), &[], &[WEIGHTS, ".bin"]);
@@ -356,11 +356,19 @@ fn an_adapter_is_fetched_by_its_revision_or_as_the_model() {
         let answer = launch.start().post(CHAT, &with(case.request(), json!({"model": MODEL}))).ok();
         case.compare(&answer, reference::TEXT_TOLERANCE);
     };
-    let beside =
-        || setup.launch().env("MODEL_ID", fixture("tiny-llama")).env("LORA_ADAPTERS", format!("{MODEL}@v2"));
+    let beside = || {
+        setup
+            .launch()
+            .env("MODEL_ID", fixture("tiny-llama"))
+            .env("LORA_ADAPTERS", format!("{MODEL}@refs/pr/1"))
+    };
     check(beside());
-    assert!(setup.hub.state().seen[0].path.contains("/v2/adapter_config.json"));
+    assert!(setup.hub.state().seen[0].path.contains("/refs%2Fpr%2F1/adapter_config.json"));
     check(beside().env("HF_HUB_OFFLINE", "1"));
+    setup.hub.state().commit = "b".repeat(40);
+    succeeds(beside().args(["download"]));
+    assert_eq!(fs::read_to_string(setup.repository().join("refs/refs/pr/1")).unwrap(), "b".repeat(40));
+    assert!(setup.snapshot().join("adapter_model.safetensors").exists());
     check(setup.launch());
     check(setup.launch().env("HF_HUB_OFFLINE", "1"));
     beside().env("LORA_ADAPTERS", "acme/typo").refused(&["adapter acme/typo"]);

@@ -59,6 +59,8 @@ fn token_ids_are_taken_as_they_are() {
     let expected = embed(&SERVER, json!({"input": TEXTS[1]}));
     assert_eq!(embed(&SERVER, json!({"input": ids})), expected);
     assert_eq!(embed(&SERVER, json!({"input": [ids, ids]}))[1], expected[0]);
+    let cut = |input| embed(&SERVER, json!({"input": input, "truncate_prompt_tokens": 4}));
+    assert_eq!(cut(json!(ids)), cut(json!(TEXTS[1])));
     SERVER
         .post(EMBEDDINGS, &json!({"input": [[9906, 1917]]}))
         .refused(400, &["input[0]", "9906", "check_embedding_ctx_length=False"]);
@@ -81,6 +83,13 @@ fn a_long_text_is_refused_with_both_sizes_unless_it_may_be_cut() {
     let both = json!({"inputs": format!("{long}{}", "^".repeat(50_000)), "truncate": true});
     assert_eq!(SERVER.post("/embed", &both).ok(), head);
     assert_eq!(SERVER.post("/embed", &with(both, json!({"truncation_direction": "Left"}))).ok(), tail);
+
+    // The longer of two long parts keeps the odd token, however little of each is read.
+    let score = |query: usize, document: usize| {
+        crate::scores(&SERVER, &json!("~".repeat(query)), &json!(["^".repeat(document)]))
+    };
+    assert_eq!(score(90_000, 50_000), score(99, 98));
+    assert_eq!(score(50_000, 90_000), score(98, 99));
 
     let pair = json!({"query": "~", "documents": ["a", long]});
     SERVER.post(RERANK, &pair).refused(400, &["documents[1]", "304 tokens", "200"]);
@@ -122,6 +131,7 @@ fn documents_get_coheres_reply_and_texts_get_teis() {
 fn bad_bodies_name_their_field() {
     for (path, body, words) in [
         (EMBEDDINGS, json!({}), &["input", "missing"][..]),
+        (EMBEDDINGS, json!({"input": "a", "model": tiny("bert-reranker")}), &["model", "does not serve"]),
         (EMBEDDINGS, json!({"input": []}), &["input", "empty"]),
         (EMBEDDINGS, json!({"input": [[]]}), &["input[0]", "empty"]),
         (EMBEDDINGS, json!({"input": ["a", {}]}), &["input[1]"]),

@@ -59,8 +59,9 @@ impl ModelFolder<'_> {
         if self.is_gguf() {
             return self.with_gguf(|gguf| gguf.tokenizer());
         }
-        let mut tokenizer =
-            Tokenizer::from_file(self.join(TOKENIZER)).map_err(|error| self.bad_tokenizer(error))?;
+        let text = fs::read_to_string(self.join(TOKENIZER)).map_err(|error| self.bad_tokenizer(error))?;
+        let mut tokenizer = Tokenizer::from_bytes(text.trim_start_matches('\u{feff}'))
+            .map_err(|error| self.bad_tokenizer(error))?;
         let known = tokenizer.get_added_tokens_decoder();
         let listed = self.listed_tokens().into_iter().filter(|(id, token)| known.get(id) != Some(token));
         let new: Vec<_> = listed.map(|(_, token)| token).collect();

@@ -73,6 +73,8 @@ pub struct SentenceConfig {
     pub dimensions: Option<usize>,
     pub max_tokens: Option<usize>,
     pub lowercases: bool,
+    /// What BERT's own normaliser does to letter case, whatever `tokenizer.json` says.
+    pub bert_lowercases: Option<bool>,
     /// Texts to put before the input, by name.
     pub prompts: BTreeMap<String, String>,
     pub default_prompt: Option<String>,
@@ -124,6 +126,9 @@ struct TransformerFields {
     max_seq_length: Option<usize>,
     do_lower_case: Option<bool>,
     modality_config: Option<Map<String, Value>>,
+    #[serde(alias = "tokenizer_args")]
+    processor_kwargs: Option<Map<String, Value>>,
+    processing_kwargs: Option<Map<String, Value>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -140,6 +145,7 @@ struct TokenizerFields {
     truncation_side: Option<String>,
     model_input_names: Option<Vec<String>>,
     tokenizer_class: Option<String>,
+    do_lower_case: Option<bool>,
 }
 
 impl ModelFolder<'_> {
@@ -189,11 +195,25 @@ impl ModelFolder<'_> {
     pub fn sentence_config(self) -> Result<SentenceConfig> {
         let transformer: TransformerFields = self.or_default(TRANSFORMER_CONFIG)?;
         let model: ModelFields = self.or_default(MODEL_CONFIG)?;
-        let tokenizer: TokenizerFields = self.or_default(TOKENIZER_CONFIG)?;
+        let mut settings: Map<String, Value> = self.or_default(TOKENIZER_CONFIG)?;
+        let overrides = transformer.processor_kwargs.unwrap_or_default();
+        let max_seq_length =
+            transformer.max_seq_length.filter(|_| !overrides.contains_key("model_max_length"));
+        settings.extend(overrides);
+        let tokenizer: TokenizerFields = serde_path_to_error::deserialize(Value::Object(settings))
+            .map_err(|error| FileError::new(self.join(TOKENIZER_CONFIG), error))?;
+        ensure!(
+            transformer
+                .processing_kwargs
+                .iter()
+                .flatten()
+                .all(|(_, value)| value.as_object().is_none_or(Map::is_empty)),
+            "{TRANSFORMER_CONFIG}: `processing_kwargs` is not supported; set a limit with `max_seq_length`"
+        );
         let takes_chats = transformer.modality_config.is_some_and(|kinds| kinds.contains_key("message"));
         ensure!(
             !takes_chats,
-            "{TRANSFORMER_CONFIG} sends texts through a chat template, which is not supported"
+            "{TRANSFORMER_CONFIG} sends texts through a chat template, which is not supported; remove `message` from its `modality_config`, and send texts that are rendered already"
         );
         let prompts =
             model.prompts.into_iter().flatten().map(|(name, text)| (name, text.unwrap_or_default()));
@@ -209,10 +229,9 @@ impl ModelFolder<'_> {
         let mut config = SentenceConfig {
             pooling: vec![Pooling::Mean],
             dimensions: model.truncate_dim.filter(|count| *count > 0),
-            max_tokens: transformer
-                .max_seq_length
-                .or(tokenizer.model_max_length.map(|length| length as usize)),
+            max_tokens: max_seq_length.or(tokenizer.model_max_length.map(|length| length as usize)),
             lowercases: transformer.do_lower_case == Some(true),
+            bert_lowercases: tokenizer.do_lower_case.filter(|_| !is_generic),
             default_prompt: default_prompt.transpose()?,
             prompts,
             truncates_left: tokenizer.truncation_side.is_some_and(|side| side == "left"),

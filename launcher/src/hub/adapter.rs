@@ -10,7 +10,7 @@ use tengen_model::{
 };
 
 use super::cache::{Repository, Snapshot};
-use super::download::{Download, in_parallel};
+use super::download::{Download, in_parallel, or_cached};
 use super::remote::{Patience, Remote, is_offline};
 
 /// With `latest`, the Hub is asked even if the cache has the adapter.
@@ -20,16 +20,21 @@ pub fn fetch(id: &str, revision: &str, latest: bool, cache: Option<&Path>) -> an
     let is_whole = |cached: &Snapshot| {
         [ADAPTER_CONFIG, ADAPTER_WEIGHTS].iter().all(|name| cached.folder.join(name).exists())
     };
-    match repository.snapshot_of(revision).filter(is_whole) {
-        Some(cached) if !latest || is_offline() => return Ok(cached),
-        _ => ensure!(
+    let update = || {
+        let cache = repository.cache().display();
+        ensure!(
             !is_offline(),
-            "HF_HUB_OFFLINE is set, and revision {revision} is not in the cache at {}",
-            repository.cache().display()
-        ),
+            "HF_HUB_OFFLINE is set, and revision {revision} is not in the cache at {cache}"
+        );
+        download(&Remote::new(id, Patience::Full)?, &repository, revision)?.with_context(|| {
+            format!("the Hub has no such adapter, or it has no {ADAPTER_CONFIG} at revision {revision}; check the spelling")
+        })
+    };
+    match repository.snapshot_of(revision).filter(is_whole) {
+        None => update(),
+        Some(cached) if !latest || is_offline() => Ok(cached),
+        Some(cached) => Ok(or_cached(update(), id, cached)),
     }
-    download(&Remote::new(id, Patience::Full)?, &repository, revision)?
-        .with_context(|| format!("the Hub has no such adapter, or it has no {ADAPTER_CONFIG} at revision {revision}; check the spelling"))
 }
 
 /// `None` if the repository holds no adapter. The config comes first, since it may rule the adapter out.

@@ -53,6 +53,14 @@ impl<'a> Download<'a> {
     }
 }
 
+/// A failed update is no reason to stop.
+pub fn or_cached(updated: anyhow::Result<Snapshot>, id: &str, cached: Snapshot) -> Snapshot {
+    updated.unwrap_or_else(|error| {
+        tracing::warn!("Using the cached copy of {id}, which could not be updated: {error:#}");
+        cached
+    })
+}
+
 /// Stops handing out items at the first error.
 pub fn in_parallel<T: Sync>(
     items: &[T],

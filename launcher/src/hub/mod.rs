@@ -17,7 +17,7 @@ use tengen_model::{CONFIG, ConfigCheck, ModelFolder, WEIGHTS, small_files, stays
 
 pub use self::adapter::fetch as fetch_adapter;
 use self::cache::{Repository, Snapshot};
-use self::download::{Download, in_parallel};
+use self::download::{Download, in_parallel, or_cached};
 pub use self::remote::TOKEN_VARIABLES;
 use self::remote::{Patience, Remote, is_offline};
 
@@ -84,10 +84,7 @@ pub fn fetch(request: &Request<'_>, cache: Option<&Path>) -> anyhow::Result<Snap
         }
         _ => download(&Request { revision: &cached.commit, ..*request }, &repository, Patience::Brief),
     };
-    updated.or_else(|error| {
-        tracing::warn!("Using the cached copy of {id}, which could not be updated: {error:#}");
-        Ok(cached)
-    })
+    Ok(or_cached(updated, id, cached))
 }
 
 /// The config comes first, since it may rule the model out.

@@ -12,7 +12,7 @@ use reqwest::header::{self, HeaderName};
 use reqwest::redirect::Policy;
 use reqwest::{Method, StatusCode, Url};
 use serde::Deserialize;
-use tengen_model::CONFIG;
+use tengen_model::{ADAPTER_CONFIG, CONFIG};
 
 use super::locations;
 
@@ -131,7 +131,8 @@ impl Remote {
         let own_size = text("content-length").filter(|_| response.status().is_success());
         Ok(Some(RemoteFile {
             name: name.into(),
-            commit: if name == CONFIG {
+            // A download begins with one of these, and asks for its other files by that commit.
+            commit: if [CONFIG, ADAPTER_CONFIG].contains(&name) {
                 identifier("x-repo-commit").ok_or_else(|| missing("commit"))?
             } else {
                 revision.into()

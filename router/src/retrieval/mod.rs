@@ -82,7 +82,15 @@ impl Retriever {
 
     /// The name that an answer carries.
     pub fn echo(&self, asked: Option<&str>) -> Result<String> {
-        self.names.echo(Some(asked.filter(|name| !name.is_empty()).unwrap_or(&self.name)))
+        let name = self.names.echo(Some(asked.filter(|name| !name.is_empty()).unwrap_or(&self.name)))?;
+        // Some clients have one setting for all their models, so the chat model's name passes.
+        match self.names.listed(&name)? {
+            listed if listed == self.name || self.names.own().iter().any(|own| own == listed) => Ok(name),
+            _ => Err(Error::invalid(
+                "model",
+                format_args!("{name:?} does not serve this route; use {:?}", self.name),
+            )),
+        }
     }
 
     fn dimensions(&self) -> usize {

@@ -82,7 +82,7 @@ impl RequestHandle<Retriever> {
                 Input::Tokens(_) if prompt_name.is_some() => {
                     Err(Error::invalid("", "token ids take no `prompt_name`"))
                 }
-                Input::Tokens(ids) => model.check_ids(&ids).and_then(|()| fit.ids(ids)),
+                Input::Tokens(ids) => model.check_ids(&ids).and_then(|()| model.tokenizer.fit_ids(ids, fit)),
             };
             text.and_then(not_empty).map_err(|error| error.at(inputs.path(index)))
         };

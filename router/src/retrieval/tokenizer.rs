@@ -2,7 +2,7 @@
 
 use tengen_model::{ModelFolder, SentenceConfig};
 use tengen_proto::Text;
-use tokenizers::normalizers::{Lowercase, Sequence};
+use tokenizers::normalizers::{BertNormalizer, Lowercase, Sequence};
 use tokenizers::pre_tokenizers::metaspace::Metaspace;
 use tokenizers::pre_tokenizers::sequence::Sequence as PreTokenizers;
 use tokenizers::pre_tokenizers::whitespace::WhitespaceSplit;
@@ -25,6 +25,8 @@ const UNSURE_TOKENS: usize = 128;
 pub struct TextTokenizer {
     tokenizer: Tokenizer,
     uses_type_ids: bool,
+    /// The special tokens before a text, and those after it.
+    frame: [Vec<u32>; 2],
 }
 
 /// How a text must fit the model.
@@ -58,22 +60,14 @@ fn failed(error: tokenizers::Error) -> Error {
 
 impl Fit {
     fn refusal(self, count: usize, estimated: bool) -> Error {
+        let advice = if self.truncation.is_some() {
+            "raise the limit"
+        } else {
+            "shorten it, or set `truncate` to true"
+        };
         let (about, limit) = (if estimated { "about " } else { "" }, self.limit);
-        let reason = format_args!(
-            "has {about}{count} tokens, and the limit is {limit}; shorten it, or set `truncate` to true"
-        );
+        let reason = format_args!("has {about}{count} tokens, and the limit is {limit}; {advice}");
         Error::new(Kind::TooLong, reason)
-    }
-
-    /// Ids are taken as they are, with no special token added.
-    pub fn ids(self, mut ids: Vec<u32>) -> Result<Text> {
-        match self.truncation {
-            _ if ids.len() <= self.limit => {}
-            Some(TruncationDirection::Right) => ids.truncate(self.limit),
-            Some(TruncationDirection::Left) => _ = ids.drain(..ids.len() - self.limit),
-            None => return Err(self.refusal(ids.len(), false)),
-        }
-        Ok(Text { token_ids: ids, ..Text::default() })
     }
 }
 
@@ -82,6 +76,18 @@ impl TextTokenizer {
         let mut tokenizer = folder.tokenizer()?;
         // The file may hold the settings of whoever saved it.
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| folder.bad_tokenizer(error))?;
+        if let (Some(lowercase), Some(NormalizerWrapper::BertNormalizer(own))) =
+            (config.bert_lowercases, tokenizer.get_normalizer().cloned())
+        {
+            tokenizer
+                .with_normalizer(Some(BertNormalizer::new(
+                    own.clean_text,
+                    own.handle_chinese_chars,
+                    own.strip_accents,
+                    lowercase,
+                )))
+                .map_err(|error| folder.bad_tokenizer(error))?;
+        }
         if config.lowercases {
             let steps =
                 [NormalizerWrapper::from(Lowercase)].into_iter().chain(tokenizer.get_normalizer().cloned());
@@ -95,7 +101,31 @@ impl TextTokenizer {
                 Metaspace::default().into(),
             ])));
         }
-        Ok(Self { tokenizer, uses_type_ids: config.uses_type_ids })
+        let sample = tokenizer.encode_fast("a", true).map_err(|error| folder.bad_tokenizer(error))?;
+        let (ids, special) = (sample.get_ids(), sample.get_special_tokens_mask());
+        let first = special.iter().position(|mark| *mark == 0).unwrap_or(0);
+        let end = special.iter().rposition(|mark| *mark == 0).map_or(0, |last| last + 1);
+        Ok(Self {
+            frame: [ids[..first].into(), ids[end..].into()],
+            tokenizer,
+            uses_type_ids: config.uses_type_ids,
+        })
+    }
+
+    /// Ids get no special token added, but those that they have survive truncation.
+    pub fn fit_ids(&self, mut ids: Vec<u32>, fit: Fit) -> Result<Text> {
+        let [before, after] = &self.frame;
+        let first = if ids.starts_with(before) { before.len() } else { 0 };
+        let last = if ids.ends_with(after) { after.len() } else { 0 };
+        let (excess, has_room) = (ids.len().saturating_sub(fit.limit), first + last < fit.limit);
+        let start = match fit.truncation {
+            _ if excess == 0 => 0,
+            Some(TruncationDirection::Right) if has_room => fit.limit - last,
+            Some(TruncationDirection::Left) if has_room => first,
+            _ => return Err(fit.refusal(ids.len(), false)),
+        };
+        ids.drain(start..start + excess);
+        Ok(Text { token_ids: ids, ..Text::default() })
     }
 
     /// Reads no more of a long text than it takes to truncate it or to refuse it.
@@ -129,7 +159,7 @@ impl TextTokenizer {
     }
 
     /// Adds the special tokens. Of a pair that is too long, the longer part loses tokens first.
-    pub fn join(&self, first: Tokens, second: Option<Tokens>, fit: Fit) -> Result<Text> {
+    pub fn join(&self, mut first: Tokens, mut second: Option<Tokens>, fit: Fit) -> Result<Text> {
         let parts = || [Some(&first), second.as_ref()].into_iter().flatten();
         let special = self
             .tokenizer
@@ -141,6 +171,11 @@ impl TextTokenizer {
             Some(direction) if special < fit.limit => direction,
             _ => return Err(fit.refusal(count, parts().any(|part| part.estimated))),
         };
+        if let Some(second) = &mut second {
+            // An odd token goes to the longer part, which the stretches that were read may not show.
+            let shorter = if first.count <= second.count { &mut first } else { second };
+            shorter.encoding.truncate(fit.limit, 0, direction);
+        }
         let how =
             TruncationParams { direction, max_length: fit.limit - special, ..TruncationParams::default() };
         let (mut first, mut second) =
@@ -164,8 +199,6 @@ impl TextTokenizer {
 
     /// Whether ids have the special tokens that the model was trained with.
     pub fn is_framed(&self, ids: &[u32]) -> bool {
-        self.tokenizer
-            .encode_fast("", true)
-            .is_ok_and(|frame| frame.get_ids().iter().all(|id| ids.contains(id)))
+        ids.starts_with(&self.frame[0]) && ids.ends_with(&self.frame[1])
     }
 }

@@ -20,6 +20,11 @@ pub struct GenerateRequest {
     inputs: String,
     /// Without them the answer is sampled; with them it is greedy, unless they say otherwise.
     parameters: Option<Parameters>,
+    /// Read only if it is an adapter's name.
+    #[schema(value_type = Option<String>)]
+    model: Option<Value>,
+    /// One of the server's LoRA adapters.
+    adapter_id: Option<String>,
     /// Read by `POST /` and `/invocations` only.
     stream: Option<bool>,
     /// Orders the caller's own requests: lower goes first. 0 by default.
@@ -62,9 +67,9 @@ struct Parameters {
     ignore_eos: Option<bool>,
     /// Refused if true.
     watermark: Option<bool>,
-    /// One of the server's LoRA adapters.
-    adapter_id: Option<String>,
     /// The same as beside `inputs`, and wins over it.
+    adapter_id: Option<String>,
+    /// Likewise.
     priority: Option<Integer>,
     /// Likewise.
     cache_salt: Option<CacheSalt>,
@@ -111,6 +116,16 @@ pub fn parse(body: Value, route: Route, pipeline: &Pipeline) -> Result<(Request,
     let mut parameters = fields.parameters.take().unwrap_or_else(absent);
     let mut settings =
         parameters.settings(stream, &pipeline.options).map_err(|error| error.at("parameters"))?;
+    let names = &pipeline.options.names;
+    let model = fields
+        .model
+        .as_ref()
+        .and_then(Value::as_str)
+        .filter(|model| names.adapters().any(|name| name == model));
+    settings.adapter = match &parameters.adapter_id {
+        Some(id) => names.adapter(model, Some(id)).map_err(|error| error.at("parameters"))?,
+        None => names.adapter(model, fields.adapter_id.as_deref())?,
+    };
     if let Some(grammar) = parameters.grammar {
         settings.format = grammar.check("parameters.grammar")?;
     }
@@ -139,7 +154,7 @@ impl Parameters {
             choices: count("best_of", self.best_of, 1, limits.max_best_of.get())?.unwrap_or(1),
             length: tokens.map_or(Length::Open, reserved),
             keep_stop: true,
-            adapter: limits.names.adapter(None, self.adapter_id.as_deref())?,
+
             ignore_eos: self.ignore_eos.unwrap_or(false),
             score_prompt: self.decoder_input_details.unwrap_or(false),
             ..Settings::default()

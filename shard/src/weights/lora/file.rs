@@ -127,6 +127,7 @@ impl Adapter {
             }
         }
         let scale = config.scale(&target);
+        ensure!(scale.is_finite(), "the `lora_alpha` of {module:?} is too large");
         self.pairs.push(Pair {
             module: module.into(),
             rank,
