@@ -41,7 +41,7 @@ struct AttentionParams {
     // For a cache of bytes.
     Buffer<float> key_steps, value_steps;
     Buffer<T> sinks;
-    // For each head, a score for each distance of a key from -bias_reach to bias_reach. Farther keys take the ends.
+    // For each head, a score for each distance from -bias_reach to bias_reach. Farther keys take the ends.
     Buffer<float> bias;
     Buffer<float> partials;
     Buffer<TaskList> tasks;

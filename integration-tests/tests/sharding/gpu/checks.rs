@@ -48,9 +48,9 @@ fn too_small_a_share_of_memory_is_refused() {
 /// The emulator can leave out a launch with no error, as flash attention does on a GPU that it was not built for.
 #[cfg(not(feature = "cuda"))]
 mod a_launch_that_does_nothing {
-    use tengen_integration_tests::Group;
+    use tengen_integration_tests::{GPU_DEVICE, Group};
 
-    use super::super::{DEVICE, SMALL_CACHE, loosened, on_gpus};
+    use super::super::{SMALL_CACHE, loosened, on_gpus};
     use crate::Recorded;
 
     const PORTABLE: &str = "will use the portable operations, which are slow, because a check failed";
@@ -95,7 +95,7 @@ mod a_launch_that_does_nothing {
             let group = Group::new(recorded.model(), 2);
             let shards = [0, 1].map(|rank| {
                 let shard =
-                    group.shard(rank).args(["--device", DEVICE, "--dtype=float32", "--cuda-graphs=1,8"]);
+                    group.shard(rank).args(["--device", GPU_DEVICE, "--dtype=float32", "--cuda-graphs=1,8"]);
                 shard.env("EMULATOR_SKIP", if rank == faulty { skipped } else { "" }).spawn()
             });
             let router = group.router().args(SMALL_CACHE).args(["--max-batch-prefill-tokens=45"]).start();

@@ -14,7 +14,7 @@ fn two_ranks_sum_through_nccl() {
             let group = Group::new(recorded.model(), 2);
             let shards = [0, 1].map(|rank| sharing_the_gpu(&group, rank, dtype));
             recorded.check_in_a_crowd(&group.router().args(SMALL_CACHE).start());
-            shards.iter().for_each(assert_no_fallback);
+            shards.iter().for_each(Server::assert_no_fallback);
         } else {
             launcher.wait_for_log("Ready at ");
             recorded.check_in_a_crowd(&launcher);

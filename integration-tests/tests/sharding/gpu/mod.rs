@@ -8,7 +8,7 @@ mod steps;
 
 use std::path::Path;
 
-use tengen_integration_tests::{GPU_DEVICE as DEVICE, Launch};
+use tengen_integration_tests::Launch;
 
 use crate::{Recorded, sharded};
 
