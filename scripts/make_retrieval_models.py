@@ -3,7 +3,6 @@
 Needs torch and sentence-transformers. Name some models to record only those.
 """
 
-import json
 import shutil
 import sys
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 from make_tiny_models import quietly
+from make_vision_models import write_json
 from references import FIXTURES, Json, write
 from safetensors.torch import save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -101,11 +101,6 @@ MODELS = {
         | dict.fromkeys(["attention_bias", "mlp_bias", "norm_bias", "classifier_bias"], True)
     ),
 }
-
-
-def write_json(file: Path, value: Any) -> None:
-    file.parent.mkdir(exist_ok=True)
-    file.write_text(json.dumps(value, indent=2) + "\n")
 
 
 def write_tokenizer(folder: Path, tiny: Tiny) -> None:

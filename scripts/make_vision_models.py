@@ -41,7 +41,8 @@ IDEFICS_TOKENS = ["<fake_token_around_image>", "<global-img>", "<end_of_utteranc
 ]
 
 
-def write_json(path: Path, value: Json) -> None:
+def write_json(path: Path, value: Json | list[Json]) -> None:
+    path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 

@@ -229,3 +229,7 @@ pub fn prompt_errors(server: &Client, case: &Value) -> Vec<f64> {
         .map(|(ours, theirs)| (ours.as_f64().unwrap() - theirs.as_f64().unwrap()).abs())
         .collect()
 }
+
+pub fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}

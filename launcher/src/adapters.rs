@@ -1,5 +1,6 @@
 //! Finds the LoRA adapters that `--lora-adapters` names, and checks that they are for the served model.
 
+use std::cell::LazyCell;
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -87,7 +88,8 @@ fn locate(source: &str, options: &ModelOptions, wanted: Wanted) -> Result<PathBu
 
 /// All that the shards load: the one that `--model-id` names, if it does, and then `listed`. `files` are the model's.
 pub fn for_model(listed: Vec<Adapter>, model: &Model, files: &Path) -> Result<Vec<Adapter>> {
-    let (base, template) = (model.adapter.as_ref().map_or(&model.id, |own| &own.base_id), template_of(files));
+    let base = model.adapter.as_ref().map_or(&model.id, |own| &own.base_id);
+    let template = LazyCell::new(|| template_of(files));
     for Adapter { name, folder } in &listed {
         ensure!(
             *name != model.id,

@@ -73,7 +73,8 @@ fn run(subcommand: Subcommand) -> anyhow::Result<()> {
             Ok(())
         }
         Subcommand::Render { model, mut render } => {
-            let mut scratch = None;
+            // It holds the joined files until the rendering is done.
+            let scratch;
             if model.model_id.is_some() || render.prompt.chat_template.is_none() {
                 let found = model::find(&model, Wanted::NoWeights, &|_| Ok(()))?;
                 scratch =
@@ -81,9 +82,7 @@ fn run(subcommand: Subcommand) -> anyhow::Result<()> {
                 let joined = scratch.as_ref().map(|scratch| found.files(&model, scratch, &|_| Ok(())));
                 render.model_path = Some(joined.transpose()?.unwrap_or(found.folder));
             }
-            let rendered = tengen_router::render(*render);
-            drop(scratch);
-            rendered
+            tengen_router::render(*render)
         }
         Subcommand::Router { router, .. } => tengen_router::run_with_trials(*router, trials::command),
         Subcommand::Shard { shard, .. } => tengen_shard::run(shard),

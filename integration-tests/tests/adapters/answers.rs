@@ -5,7 +5,7 @@ use std::thread;
 use serde_json::json;
 use tengen_integration_tests::{
     Client, fixture,
-    reference::{self, TEXT_TOLERANCE, prompt_errors, recorded},
+    reference::{self, TEXT_TOLERANCE, mean, prompt_errors, recorded},
     with,
 };
 
@@ -73,11 +73,9 @@ fn adapters_match_peft_over_a_gguf() {
 }
 
 fn check_quantized(server: &Client) {
-    let mean = |errors: Vec<f64>| errors.iter().sum::<f64>() / errors.len() as f64;
-
     for name in LLAMA {
         let case = recorded(adapter(name).join("reference.jsonl")).pop().unwrap();
-        let (adapted, base) = (mean(scoring_errors(server, name)), mean(prompt_errors(server, &case)));
+        let (adapted, base) = (mean(&scoring_errors(server, name)), mean(&prompt_errors(server, &case)));
         assert!(
             adapted < 0.05 && base > 5.0 * adapted,
             "{name} is off by {adapted}, and the base model by {base}"

@@ -14,12 +14,8 @@ use std::{path::Path, thread};
 use serde_json::{Value, json};
 use tengen_integration_tests::{
     Client, Launch,
-    reference::{Case, prompt_errors, recorded},
+    reference::{Case, mean, prompt_errors, recorded},
 };
-
-fn mean(values: &[f64]) -> f64 {
-    values.iter().sum::<f64>() / values.len() as f64
-}
 
 #[track_caller]
 fn check_refused(folder: &Path, flags: &[&str], words: &[&str]) {

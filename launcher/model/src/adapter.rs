@@ -112,8 +112,9 @@ impl ModelFolder<'_> {
             self.has(ADAPTER_CONFIG),
             "it has no {ADAPTER_CONFIG}, so it is not an adapter in PEFT's format"
         );
-        refuse_variants(&self.typed(ADAPTER_CONFIG)?)?;
-        let fields: Fields = self.typed(ADAPTER_CONFIG)?;
+        let settings = self.typed(ADAPTER_CONFIG)?;
+        refuse_variants(&settings)?;
+        let fields: Fields = self.typed_value(ADAPTER_CONFIG, settings.into())?;
         Ok(AdapterConfig {
             base: fields.base_model_name_or_path.filter(|name| !name.is_empty()),
             base_revision: fields.revision,

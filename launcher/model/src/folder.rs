@@ -130,8 +130,12 @@ impl ModelFolder<'_> {
 
     /// Reads a JSON file as `T`, naming the field at fault.
     pub(crate) fn typed<T: DeserializeOwned>(self, name: &str) -> Result<T, FileError> {
-        serde_path_to_error::deserialize(self.json(name)?)
-            .map_err(|error| FileError::new(self.join(name), error))
+        self.typed_value(name, self.json(name)?)
+    }
+
+    /// Likewise for a `value` that was read from that file.
+    pub(crate) fn typed_value<T: DeserializeOwned>(self, name: &str, value: Value) -> Result<T, FileError> {
+        serde_path_to_error::deserialize(value).map_err(|error| FileError::new(self.join(name), error))
     }
 }
 

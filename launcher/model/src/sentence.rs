@@ -200,8 +200,7 @@ impl ModelFolder<'_> {
         let max_seq_length =
             transformer.max_seq_length.filter(|_| !overrides.contains_key("model_max_length"));
         settings.extend(overrides);
-        let tokenizer: TokenizerFields = serde_path_to_error::deserialize(Value::Object(settings))
-            .map_err(|error| FileError::new(self.join(TOKENIZER_CONFIG), error))?;
+        let tokenizer: TokenizerFields = self.typed_value(TOKENIZER_CONFIG, settings.into())?;
         ensure!(
             transformer
                 .processing_kwargs

@@ -35,11 +35,14 @@ pub enum Purpose {
 }
 
 /// The permit is free again when the last clone is gone, CPU work that outlives its client included.
-pub struct RequestHandle<M = Pipeline>(Arc<M>, Arc<Shared>);
+pub struct RequestHandle<M = Pipeline> {
+    model: Arc<M>,
+    shared: Arc<Shared>,
+}
 
 impl<M> Clone for RequestHandle<M> {
     fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0), Arc::clone(&self.1))
+        Self { model: Arc::clone(&self.model), shared: Arc::clone(&self.shared) }
     }
 }
 
@@ -84,35 +87,33 @@ impl<M: Served> RequestHandle<M> {
             let reason = format_args!("Model is overloaded: {open} requests are open; try again shortly");
             return Err(Error::new(Kind::Overloaded, reason));
         };
-        Ok(Self(
-            Arc::clone(&model),
-            Arc::new(Shared {
-                purpose,
-                record,
-                arrival: Instant::now(),
-                body_bytes,
-                body_values: 0.into(),
-                call: OnceLock::new(),
-                answer_memory: intake.answer_budget.share(&permit.caller),
-                outcome: Mutex::default(),
-                body_memory: Mutex::default(),
-                exhaustion: Arc::default(),
-                permit,
-            }),
-        ))
+        let shared = Arc::new(Shared {
+            purpose,
+            record,
+            arrival: Instant::now(),
+            body_bytes,
+            body_values: 0.into(),
+            call: OnceLock::new(),
+            answer_memory: intake.answer_budget.share(&permit.caller),
+            outcome: Mutex::default(),
+            body_memory: Mutex::default(),
+            exhaustion: Arc::default(),
+            permit,
+        });
+        Ok(Self { model, shared })
     }
 
     pub fn model(&self) -> &M {
-        &self.0
+        &self.model
     }
 
     pub(super) fn caller(&self) -> &Arc<str> {
-        &self.1.permit.caller
+        &self.shared.permit.caller
     }
 
     /// All that one HTTP request queues is one call, with the first priority that it names.
     pub fn call(&self, priority: i64) -> Call {
-        self.1.call.get_or_init(|| Call::new(self.caller(), priority)).clone()
+        self.shared.call.get_or_init(|| Call::new(self.caller(), priority)).clone()
     }
 
     /// Requests share cached work only if this is the same for them.
@@ -126,15 +127,15 @@ impl<M: Served> RequestHandle<M> {
 
     /// Takes memory for the reply from the budget, until the last clone is gone.
     pub fn charge(&self, bytes: usize) -> Result<()> {
-        self.1.answer_memory.grow(bytes)
+        self.shared.answer_memory.grow(bytes)
     }
 
     pub fn arrival(&self) -> Instant {
-        self.1.arrival
+        self.shared.arrival
     }
 
     pub fn elapsed(&self) -> Duration {
-        self.1.arrival.elapsed()
+        self.shared.arrival.elapsed()
     }
 
     /// A large body waits for room to be worked on.
@@ -144,8 +145,8 @@ impl<M: Served> RequestHandle<M> {
         let mut values = plain;
         loop {
             let room = self.model().intake().workspace.room_for(body.len(), values).await;
-            *lock(&self.1.body_memory) = Some(Arc::new((Arc::clone(&share), room)));
-            self.1.body_values.store(values, Ordering::Relaxed);
+            *lock(&self.shared.body_memory) = Some(Arc::new((Arc::clone(&share), room)));
+            self.shared.body_values.store(values, Ordering::Relaxed);
             let text = body.clone();
             let parse = move |_: &M| {
                 let parsed = json::parse(&text)?;
@@ -163,20 +164,20 @@ impl<M: Served> RequestHandle<M> {
 
     /// For a body that holds several requests.
     pub fn body_memory(&self) -> Option<BodyMemory> {
-        lock(&self.1.body_memory).clone()
+        lock(&self.shared.body_memory).clone()
     }
 
     /// Gives back the memory of the body, which has been tokenized and dropped.
     pub fn prepared(&self) {
-        lock(&self.1.body_memory).take();
+        lock(&self.shared.body_memory).take();
     }
 
     pub(super) fn body_values(&self) -> usize {
-        self.1.body_values.load(Ordering::Relaxed)
+        self.shared.body_values.load(Ordering::Relaxed)
     }
 
     pub(super) fn exhaustion(&self) -> &Arc<OnceLock<(Kind, String)>> {
-        &self.1.exhaustion
+        &self.shared.exhaustion
     }
 
     /// Does work that takes time in proportion to the body.
@@ -184,7 +185,7 @@ impl<M: Served> RequestHandle<M> {
         &self,
         work: impl FnOnce(&M) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        if self.1.body_bytes <= INLINE_BODY_BYTES { work(self.model()) } else { self.work(work).await }
+        if self.shared.body_bytes <= INLINE_BODY_BYTES { work(self.model()) } else { self.work(work).await }
     }
 
     /// Does work that may take long however small the body.
@@ -197,21 +198,21 @@ impl<M: Served> RequestHandle<M> {
     }
 
     pub(super) fn lane(&self) -> &Lane {
-        self.model().intake().workers.for_body(self.1.body_bytes, self.body_values())
+        self.model().intake().workers.for_body(self.shared.body_bytes, self.body_values())
     }
 
     pub fn responded(&self) {
-        lock(&self.1.outcome).responded = true;
+        lock(&self.shared.outcome).responded = true;
     }
 
     pub fn failed(&self, kind: Kind) {
-        lock(&self.1.outcome).failure.get_or_insert(kind);
+        lock(&self.shared.outcome).failure.get_or_insert(kind);
     }
 
     /// Records the tokens of texts that were embedded or scored.
     pub fn embedded(&self, prompt_tokens: usize) {
         report::used(self.caller(), &Usage { prompt_tokens, ..Usage::default() });
-        self.1.record.generated(Generated {
+        self.shared.record.generated(Generated {
             prompt_tokens,
             finish_reason: "embedded",
             ..Generated::default()
@@ -234,13 +235,13 @@ impl<M: Served> RequestHandle<M> {
 
     /// Records the end of a run. `finish` is `None` if it was cancelled or failed.
     pub(super) fn ended(&self, usage: Usage, finish: Option<Finish>) {
-        let mut outcome = lock(&self.1.outcome);
+        let mut outcome = lock(&self.shared.outcome);
         outcome.cut_short |= finish.is_none();
         if finish.is_some() {
             report::finished(&usage, self.elapsed());
         }
-        report::used(&self.1.permit.caller, &usage);
-        self.1.record.generated(Generated {
+        report::used(&self.shared.permit.caller, &usage);
+        self.shared.record.generated(Generated {
             prompt_tokens: usage.prompt_tokens,
             cached_tokens: usage.cached_tokens,
             generated_tokens: usage.generated_tokens,

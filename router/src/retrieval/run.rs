@@ -87,10 +87,10 @@ impl RequestHandle<Retriever> {
             text.and_then(not_empty).map_err(|error| error.at(inputs.path(index)))
         };
         let mut embeddings = self.run(items, tokenize, priority).await?;
+        let normalizes = normalize.unwrap_or(config.normalizes);
         let finish = |vector: &mut Vec<f32>| {
-            let normalizes = normalize.unwrap_or(config.normalizes);
             // sentence-transformers applies its own `truncate_dim` last, and does not normalise again.
-            if normalizes && normalize.or(dimensions.map(|_| true)).is_none() {
+            if normalizes && normalize.is_none() && dimensions.is_none() {
                 scale_to_unit(vector);
                 return vector.truncate(whole);
             }

@@ -154,7 +154,6 @@ impl Parameters {
             choices: count("best_of", self.best_of, 1, limits.max_best_of.get())?.unwrap_or(1),
             length: tokens.map_or(Length::Open, reserved),
             keep_stop: true,
-
             ignore_eos: self.ignore_eos.unwrap_or(false),
             score_prompt: self.decoder_input_details.unwrap_or(false),
             ..Settings::default()

@@ -93,7 +93,7 @@ fn adapt(Builder { loader, config, split }: Builder, path: &str, width: usize, m
     let halves = ["gate_proj", "up_proj"]
         .map(|name| Region::new(&format!("{path}.{name}"), (width, hidden), share.clone(), 0..hidden));
     let down = Region::new(&format!("{path}.down_proj"), (hidden, width), 0..hidden, share);
-    Ok(Mlp { gate_up: loader.adapt(mlp.gate_up, &halves)?, down: loader.adapt(mlp.down, &[down])?, ..mlp })
+    Ok(Mlp { gate_up: loader.adapt(mlp.gate_up, halves)?, down: loader.adapt(mlp.down, [down])?, ..mlp })
 }
 
 impl Stacks<'_> {

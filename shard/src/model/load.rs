@@ -57,7 +57,7 @@ impl Decoder {
         if head.is_none() {
             let region =
                 Region::new(HEADS[0], (config.vocab_size, config.hidden_size), own, 0..config.hidden_size);
-            embeddings.rows = loader.adapt(embeddings.rows, &[region])?;
+            embeddings.rows = loader.adapt(embeddings.rows, [region])?;
         }
         Ok(Self {
             stored,

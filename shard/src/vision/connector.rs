@@ -4,9 +4,9 @@ use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 
 use super::config::{ConnectorConfig, Projection};
-use super::parts::{Builder, Mlp, Norm, Storage, normed};
+use super::parts::{Builder, Mlp, Storage};
 use crate::model::Compute;
-use crate::ops::Linear;
+use crate::ops::{Linear, Norm, normed};
 
 pub struct Connector {
     patch_norm: Option<Norm>,

@@ -4,9 +4,9 @@ use anyhow::Result;
 use candle_core::Tensor;
 
 use super::config::{NormKind, Positions};
-use super::parts::{Builder, Norm, normed};
+use super::parts::Builder;
 use super::patches::Patches;
-use crate::ops::{Linear, Ops};
+use crate::ops::{Linear, Norm, Ops, normed};
 
 pub struct Embeddings {
     pixels: Box<dyn Linear>,

@@ -6,9 +6,9 @@ use anyhow::Result;
 use candle_core::Tensor;
 
 use super::config::LayerConfig;
-use super::parts::{Builder, Fanout, Mlp, Norm, Reduction, Storage, normed};
+use super::parts::{Builder, Fanout, Mlp, Reduction, Storage};
 use crate::model::{Compute, shifted, values_of};
-use crate::ops::{Attention, Ops, Pass};
+use crate::ops::{Attention, Norm, Ops, Pass, normed};
 use crate::weights::Part;
 
 pub struct Layer {

@@ -7,8 +7,7 @@ use candle_core::Tensor;
 
 use super::config::{NormKind, VisionConfig};
 use crate::model::Compute;
-use crate::ops::{Activation, Gate, Linear, Ops};
-pub use crate::ops::{Norm, normed};
+use crate::ops::{Activation, Gate, Linear, Norm, Ops};
 use crate::split::Split;
 use crate::weights::{Loader, Part};
 

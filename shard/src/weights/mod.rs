@@ -75,9 +75,13 @@ impl<'a> Loader<'a> {
     }
 
     /// Adds the adapters' changes to a layer whose matrix is `regions`, stacked.
-    pub fn adapt(&self, base: Box<dyn Linear>, regions: &[Region]) -> Result<Box<dyn Linear>> {
+    pub fn adapt(
+        &self,
+        base: Box<dyn Linear>,
+        regions: impl IntoIterator<Item = Region>,
+    ) -> Result<Box<dyn Linear>> {
         match self.adapters {
-            Some(adapters) => adapters.adapt(self.ops, base, regions),
+            Some(adapters) => adapters.adapt(self.ops, base, &Vec::from_iter(regions)),
             None => Ok(base),
         }
     }
@@ -173,7 +177,7 @@ impl<'a> Loader<'a> {
             parts.iter().zip(&reads).map(|(part, read)| (read.weights(), self.format(part, part.width)));
         let linear = self.pack_weights(weights.collect(), bias)?;
         parts.iter().zip(&reads).try_for_each(|(part, read)| read.check(part.name))?;
-        self.adapt(linear, &Vec::from_iter(parts.iter().map(|part| part.region())))
+        self.adapt(linear, parts.iter().map(|part| part.region()))
     }
 
     /// Stacks layers that are stored as `[inputs, outputs]`. The outputs of each are those of `interleaved`

@@ -28,7 +28,8 @@ pub struct LowRank {
 }
 
 impl Kernels {
-    /// Updates that are packed one after another lie end to end, so a task prefetches for the next. `down` is `[rank, inputs]`, and `up` is `[outputs.len(), rank]`.
+    /// Updates that are packed one after another lie end to end, so a task prefetches for the next.
+    /// `down` is `[rank, inputs]`, and `up` is `[outputs.len(), rank]`.
     pub fn pack_low_rank(
         &self,
         down: &[f32],

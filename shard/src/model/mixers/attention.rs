@@ -52,7 +52,7 @@ pub fn load(builder: Builder, path: &str, config: AttentionConfig, place: Place)
     }
     let project = |parts: &[Part]| {
         let linear = loader.column_parallel(parts, hidden, qkv_bias)?;
-        loader.adapt(linear, &Vec::from_iter(parts.iter().filter_map(|part| unfused(part, sizes, hidden))))
+        loader.adapt(linear, parts.iter().filter_map(|part| unfused(part, sizes, hidden)))
     };
     let gate = || project(&Vec::from_iter(halves(1)));
 

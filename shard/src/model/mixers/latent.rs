@@ -86,7 +86,7 @@ fn adapted(
     let region =
         |head, rows| Region::new(&layer, (heads * size, kv_rank), shifted(&rows, head * size), 0..kv_rank);
     let key = |(head, base)| adapters.adapt_transposed(loader.ops, base, &region(head, 0..plain_dim));
-    let value = |(head, base)| loader.adapt(base, &[region(head, plain_dim..size)]);
+    let value = |(head, base)| loader.adapt(base, [region(head, plain_dim..size)]);
     Ok([
         own.clone().zip(keys).map(key).collect::<Result<_>>()?,
         own.zip(values).map(value).collect::<Result<_>>()?,

@@ -155,10 +155,7 @@ impl<'a> Share<'a> {
                 Region::new(&self.name("in_proj_qkvz"), (outputs, self.hidden), rows.clone(), 0..self.hidden)
             };
             let (layer, outputs, rows): &(_, _, Vec<_>) = &apart[nth];
-            loader.adapt(
-                self.rows(loader, layer, *outputs, false, rows)?,
-                &Vec::from_iter(grouped[nth].iter().map(region)),
-            )
+            loader.adapt(self.rows(loader, layer, *outputs, false, rows)?, grouped[nth].iter().map(region))
         };
         let (qkv, output_gate) = (project(0)?, project(1)?);
         Ok(Projections { qkv, gates: self.delta_gates()?, output_gate })
